@@ -9,12 +9,14 @@
 //! | `index` | Answers every read |
 //! | `edits` | Describes the changes that can be made to an object |
 //! | `writes` | Queues edits, sends them, and retries them until they are stored |
+//! | `refused_holds` | Saves the rest of an edit whose cordon or landing taint is refused |
 //! | `assumed_pods` | Shows pods as bound or deleted before their watch does |
 //! | `watch` | Takes in watch events and relists |
 
 mod assumed_pods;
 mod edits;
 mod index;
+mod refused_holds;
 mod watch;
 mod writes;
 
@@ -26,10 +28,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::assumed_pods::AssumedPods;
 use self::edits::Edit;
-pub(crate) use self::edits::{Cordon, NodeEdit, disrupted_taint};
+pub(crate) use self::edits::{Cordon, Landing, NodeEdit, disrupted_taint};
 pub(crate) use self::index::{
-    Changes, InstanceTypes, PodShape, awaits_daemon, in_shifted_zone, is_foreign, is_tainted,
-    needs_cordon, pool_usage, zone_offering,
+    Changes, InstanceTypes, PodShape, awaits_daemon, blocks_daemon, has_lasting_cordon,
+    in_shifted_zone, is_foreign, is_tainted, needs_landing, pool_usage, zone_offering,
 };
 pub use self::index::{
     Index, StateNodeId, daemon_runs_on, is_initialized, is_landing, is_ready, preflight_subject,
@@ -56,6 +58,8 @@ pub(crate) struct Cache {
     /// For each kind that is being relisted, this has the objects that are known to exist.
     relists: BTreeMap<Kind, FxHashSet<ObjectKey>>,
     removed_nodes: Vec<String>,
+    /// The API server has refused to cordon these nodes, and is not asked again until this time.
+    refused_cordons: BTreeMap<String, Timestamp>,
 }
 
 impl Deref for Cache {
@@ -92,6 +96,7 @@ impl Cache {
             tombstones: FxHashMap::default(),
             relists: BTreeMap::new(),
             removed_nodes: Vec::new(),
+            refused_cordons: BTreeMap::new(),
         }
     }
 
@@ -110,7 +115,10 @@ impl Cache {
         self.enqueue(key, Edit::Patch(patch), priority);
     }
 
-    pub fn edit_node(&mut self, name: &str, edit: NodeEdit, priority: Priority) {
+    pub fn edit_node(&mut self, name: &str, mut edit: NodeEdit, priority: Priority) {
+        if (self.refused_cordons.get(name)).is_some_and(|until| *until > self.now) {
+            edit.cordon.take_if(|cordon| *cordon == Cordon::Set);
+        }
         self.enqueue(ObjectKey::node(name), Edit::Node(edit), priority);
     }
 

@@ -24,8 +24,7 @@ pub struct Config {
     /// The engine decides and reports, but sends no call that changes anything, and records no
     /// event.
     pub dry_run: bool,
-    /// RBAC does not allow `pods/binding`. The engine also finds that out from its first refused
-    /// binding.
+    /// RBAC does not allow `pods/binding`.
     pub binding_denied: bool,
     /// Images and subnets are looked up again this often. `None` means every minute.
     pub class_refresh: Option<jiff::SignedDuration>,

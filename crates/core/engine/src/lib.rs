@@ -52,5 +52,6 @@ pub use decision_reason::DecisionReason;
 pub use engine::Engine;
 pub use interface::*;
 pub use metrics::NodeGauges;
+pub use reconcilers::binding::can_bind;
 pub use reconcilers::{disruption, join_failure};
 pub use solve::{Job, JobResult, Strategy, VerifiedPlan};

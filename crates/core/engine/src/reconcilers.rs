@@ -12,7 +12,7 @@
 //! | `nodepool` | Writes the status of NodePools and NodeOverlays |
 //! | `disruption` | Consolidation, drift, expiration and repair |
 
-mod binding;
+pub(crate) mod binding;
 pub mod disruption;
 mod garbage_collection;
 mod interruption;

@@ -25,6 +25,8 @@ pub struct NodeClaim {
     pub template: NodeTemplate,
     pub requests: Resources,
     pub status: ClaimStatus,
+    /// Whether a field could not be read, and was left out.
+    pub partly_read: bool,
 }
 
 impl NodeClaim {

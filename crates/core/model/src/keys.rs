@@ -42,6 +42,8 @@ pub const INSTANCE_PROFILE_NAME: &str = "karpenter.k8s.aws/instance-profile-name
 
 pub const UNREGISTERED_TAINT: &str = "karpenter.sh/unregistered";
 pub const DISRUPTED_TAINT: &str = "karpenter.sh/disrupted";
+/// This keeps other pods off a new node until Joiner has bound the planned ones.
+pub const LANDING_TAINT: &str = "joiner.sh/landing";
 pub const UNSCHEDULABLE_TAINT: &str = "node.kubernetes.io/unschedulable";
 pub const TERMINATION_FINALIZER: &str = "karpenter.sh/termination";
 pub const CLASS_FINALIZER: &str = "karpenter.k8s.aws/termination";

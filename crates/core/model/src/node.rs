@@ -22,6 +22,8 @@ pub struct Node {
     pub capacity: Resources,
     pub allocatable: Resources,
     pub conditions: Conditions,
+    /// Whether a field could not be read, and was left out.
+    pub partly_read: bool,
 }
 
 /// A volume that is attached to a node. Termination waits for it to go.

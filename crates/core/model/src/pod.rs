@@ -23,6 +23,8 @@ pub struct Pod {
     pub node_name: Option<String>,
     pub phase: Phase,
     pub ready: bool,
+    /// Whether a field could not be read, and was left out.
+    pub partly_read: bool,
     /// Whether kube-scheduler has tried it and found no node.
     pub unschedulable: bool,
     /// Whether kube-scheduler is preempting other pods for it.

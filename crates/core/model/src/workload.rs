@@ -31,6 +31,8 @@ pub struct PodDisruptionBudget {
     pub always_allow_unhealthy: bool,
     /// The value of `status.disruptionsAllowed`.
     pub disruptions_allowed: u32,
+    /// Whether a field could not be read, and was left out.
+    pub partly_read: bool,
 }
 
 /// Spare room that is kept for pods that do not exist yet.

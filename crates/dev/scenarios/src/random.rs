@@ -111,6 +111,7 @@ fn nothing_is_half_done(sim: &Sim) -> Result<(), String> {
             .and_then(|node| sim.cluster().node(node));
         let node = node.ok_or_else(|| format!("claim {name} has outlived its node"))?;
         let is_closed = node.cordoned
+            || joiner_engine::is_landing(node)
             || node
                 .taints
                 .iter()

@@ -8,7 +8,7 @@ use futures::StreamExt;
 use joiner_engine::Event;
 use joiner_k8s_client::json::{self, NamespacedName};
 use joiner_k8s_client::{Change, Client, Collection, Error, LogOnce, Store};
-use joiner_k8s_manifests::{Decoder, RESOURCES, Resource};
+use joiner_k8s_manifests::{Decoded, Decoder, RESOURCES, Resource};
 use joiner_model::{CONFIG_MAP, Object, Settings};
 use serde_json::Value;
 use tokio::sync::{Notify, mpsc};
@@ -230,9 +230,9 @@ impl Watches {
                 .or_default()
                 .insert(json::namespaced_name(object), ());
         }
-        self.decode(std::slice::from_ref(object))
-            .into_iter()
-            .map(Event::Applied)
+        let decoded = self.decode_one(object);
+        (decoded.objects.into_iter().map(Event::Applied))
+            .chain(decoded.withdrawn.map(Event::Deleted))
             .collect()
     }
 
@@ -276,17 +276,17 @@ impl Watches {
 
     /// Turns objects into the model's records, and logs what is wrong with them.
     pub fn decode(&mut self, objects: &[Value]) -> Vec<Object> {
-        let mut records = Vec::new();
-        for object in objects {
-            let decoded = self.decoder.apply(json::text(&object["kind"]), object);
-            decoded
-                .warnings
-                .iter()
-                .chain(&decoded.error)
-                .for_each(|problem| self.warn_once(problem.to_string()));
-            records.extend(decoded.objects);
+        (objects.iter())
+            .flat_map(|object| self.decode_one(object).objects)
+            .collect()
+    }
+
+    fn decode_one(&mut self, object: &Value) -> Decoded {
+        let decoded = self.decoder.apply(json::text(&object["kind"]), object);
+        for problem in decoded.warnings.iter().chain(&decoded.error) {
+            self.warn_once(problem.to_string());
         }
-        records
+        decoded
     }
 
     /// Logs a message only once, since a faulty object stays faulty through many updates.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use joiner_model::{DaemonSet, Object, Owner, PodSpec, Settings};
+use joiner_model::{DaemonSet, Kind, Object, ObjectKey, Owner, PodSpec, Settings};
 use serde_json::Value;
 
 use crate::admission::Admission;
@@ -31,6 +31,9 @@ pub struct Decoded {
     pub objects: Vec<Object>,
     pub warnings: Vec<InputProblem>,
     pub error: Option<InputProblem>,
+    /// This record's object can no longer be read, and the record must be dropped. Pods that need
+    /// it are then neither bound nor moved.
+    pub withdrawn: Option<ObjectKey>,
 }
 
 impl Decoder {
@@ -54,8 +57,14 @@ impl Decoder {
             Ok(record) => (self.objects(&identity, record), None),
             Err(problem) => (Vec::new(), Some(identity.attribute(*problem))),
         };
+        let is_storage = matches!(
+            resource.record,
+            Some(Kind::VolumeClaim | Kind::Volume | Kind::StorageClass)
+        );
         Decoded {
             objects,
+            withdrawn: (resource.key(&identity.namespace, &identity.name))
+                .filter(|_| is_storage && error.is_some()),
             warnings: warnings
                 .into_iter()
                 .map(|problem| identity.attribute(problem))
@@ -154,18 +163,23 @@ impl Decoder {
 }
 
 /// Converts an object. For the kinds that must not vanish from view, it leaves out the fields that
-/// cannot be read: a node that seems gone would lose its instance, and a PodDisruptionBudget that
-/// seems gone would protect nothing.
+/// cannot be read and marks the record: a node that seems gone would lose its instance, a
+/// PodDisruptionBudget would protect nothing, and a DaemonSet would get no room.
 fn convert_leniently(
     identity: &ObjectId,
     object: &Value,
     warnings: &mut Vec<InputProblem>,
 ) -> Result<Converted> {
     const MOST_FIELDS: usize = 32;
+    const NEVER_ABSENT: [&str; 5] = [
+        "Node",
+        "NodeClaim",
+        "Pod",
+        "PodDisruptionBudget",
+        "DaemonSet",
+    ];
     let mut record = convert::convert(identity, object, warnings);
-    if record.is_ok()
-        || !["Node", "NodeClaim", "Pod", "PodDisruptionBudget"].contains(&identity.resource.kind)
-    {
+    if record.is_ok() || !NEVER_ABSENT.contains(&identity.resource.kind) {
         return record;
     }
     let mut object = object.clone();
@@ -180,9 +194,18 @@ fn convert_leniently(
         ));
         record = convert::convert(identity, &object, &mut Vec::new());
     }
-    if let Ok(Converted::Pod(draft)) = &mut record {
-        // A field that was left out may be a scheduling rule.
-        draft.pod.needs_scheduler = true;
+    match &mut record {
+        Ok(Converted::Pod(draft)) => {
+            draft.pod.partly_read = true;
+            // A field that was left out may be a scheduling rule.
+            draft.pod.needs_scheduler = true;
+        }
+        Ok(Converted::Plain(Object::Node(node))) => Arc::make_mut(node).partly_read = true,
+        Ok(Converted::Plain(Object::NodeClaim(claim))) => Arc::make_mut(claim).partly_read = true,
+        Ok(Converted::Plain(Object::PodDisruptionBudget(pdb))) => {
+            Arc::make_mut(pdb).partly_read = true
+        }
+        _ => {}
     }
     record
 }

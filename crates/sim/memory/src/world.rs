@@ -7,6 +7,7 @@ mod controller;
 mod kubelets;
 mod load;
 mod pods;
+mod stored_deadline;
 mod story;
 mod view;
 

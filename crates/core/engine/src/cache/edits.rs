@@ -9,7 +9,7 @@ use joiner_model::{
     Timestamp, keys,
 };
 
-use super::index::is_landing;
+use super::index::{has_landing_cordon, has_lasting_cordon};
 
 /// Karpenter also uses this value of the label that excludes a node from load balancers.
 const OWN_EXCLUSION: &str = "karpenter";
@@ -22,6 +22,7 @@ pub(crate) struct NodeEdit {
     /// The taints with these keys are removed.
     pub remove_taints: Vec<&'static str>,
     pub cordon: Option<Cordon>,
+    pub landing: Option<Landing>,
     /// This says whether load balancers may use the node. An exclusion that someone else has set
     /// stays as it is.
     pub load_balanced: Option<bool>,
@@ -35,10 +36,16 @@ pub(crate) enum Cordon {
     /// The node is cordoned for good. If it is landing, the landing ends and the cordon stays.
     Set,
     Lift,
-    /// The node is cordoned and marked as landing, unless someone else has cordoned it.
-    StartLanding,
-    /// The cordon is lifted only if it is still the landing's.
-    EndLanding,
+}
+
+/// How other pods are kept off a new node. A cordon that is not the landing's always stays, and
+/// ends the landing.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Landing {
+    Tainted,
+    /// The node is cordoned, and an annotation says that the cordon is the landing's.
+    Cordoned,
+    Over,
 }
 
 impl NodeEdit {
@@ -67,13 +74,25 @@ impl NodeEdit {
                 taints.push(taint.clone());
             }
         }
-        let (cordoned, landing) = match self.cordon {
-            Some(Cordon::Set) => (Some(true), false),
-            Some(Cordon::Lift) => (Some(false), false),
-            Some(Cordon::StartLanding) if !node.cordoned || is_landing(node) => (Some(true), true),
-            Some(Cordon::EndLanding) if is_landing(node) => (Some(false), false),
-            _ => (None, false),
+        let landing = match (self.cordon, self.landing) {
+            (Some(_), _) => Some(Landing::Over),
+            (None, Some(_)) if has_lasting_cordon(node) => Some(Landing::Over),
+            (None, landing) => landing,
         };
+        let cordoned = match (self.cordon, landing) {
+            (Some(cordon), _) => Some(cordon == Cordon::Set),
+            (None, Some(Landing::Cordoned)) => Some(true),
+            (None, Some(_)) if has_landing_cordon(node) => Some(false),
+            _ => None,
+        };
+        let is_landing_taint = |taint: &Taint| taint.key == keys::LANDING_TAINT;
+        match landing {
+            Some(Landing::Tainted) if !taints.iter().any(is_landing_taint) => {
+                taints.push(Taint::new(keys::LANDING_TAINT, Effect::NoSchedule))
+            }
+            Some(Landing::Cordoned | Landing::Over) => taints.retain(|it| !is_landing_taint(it)),
+            _ => {}
+        }
         let meta = self.meta.clone();
         let key = keys::EXCLUDE_FROM_LOAD_BALANCERS;
         let mut meta = match (self.load_balanced, node.labels.get(key).map(String::as_str)) {
@@ -81,9 +100,9 @@ impl NodeEdit {
             (Some(true), Some(OWN_EXCLUSION)) => meta.label(key, None),
             _ => meta,
         };
-        if landing {
+        if landing == Some(Landing::Cordoned) {
             meta = meta.annotate(LANDING.key, Some(&annotations::encode("")));
-        } else if self.cordon.is_some() && LANDING.is_present(&node.annotations) {
+        } else if landing.is_some() && LANDING.is_present(&node.annotations) {
             meta = meta.annotate(LANDING.key, None);
         }
         let taints = if taints == node.taints {
@@ -102,7 +121,10 @@ impl NodeEdit {
     /// A patch replaces the whole list of taints, and a cordon depends on who set it, so these
     /// edits must not be applied to a newer Node.
     fn needs_version(&self) -> bool {
-        self.cordon.is_some() || !self.add_taints.is_empty() || !self.remove_taints.is_empty()
+        self.cordon.is_some()
+            || self.landing.is_some()
+            || !self.add_taints.is_empty()
+            || !self.remove_taints.is_empty()
     }
 }
 

@@ -37,13 +37,14 @@ use joiner_model::{
 
 pub(crate) use self::changes::Changes;
 pub use self::daemon_sets::daemon_runs_on;
-pub(crate) use self::daemon_sets::{awaits_daemon, needs_cordon};
+pub(crate) use self::daemon_sets::{awaits_daemon, blocks_daemon, needs_landing};
 use self::instance_types::InstanceTypeIndex;
 pub(crate) use self::instance_types::InstanceTypes;
 pub(crate) use self::node_pools::pool_usage;
 pub use self::node_pools::preflight_subject;
 use self::nodes::NodeIndex;
 pub use self::nodes::{StateNodeId, is_initialized, is_landing, is_ready};
+pub(crate) use self::nodes::{has_landing_cordon, has_lasting_cordon};
 pub(crate) use self::nodes::{is_foreign, is_tainted};
 use self::nominations::NominationIndex;
 use self::objects::ObjectIndex;

@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use joiner_model::{ApiCall, ApiError, ApiResult, NodeClaim, Object, ObjectKey, Timestamp};
+use joiner_model::{ApiCall, ApiError, ApiResult, Kind, NodeClaim, Object, ObjectKey, Timestamp};
 
 use super::Cache;
 use super::edits::{Edit, revision_of, uid_of, version_of};
@@ -47,6 +47,10 @@ impl WriteQueue {
             edit.apply(&mut object);
         }
         object
+    }
+
+    pub fn first_edit(&mut self) -> Option<&mut Edit> {
+        self.edits.front_mut().map(|(edit, _)| edit)
     }
 
     pub fn starts_with_create(&self) -> bool {
@@ -229,7 +233,11 @@ impl Cache {
             }
             // The watch has already brought the newer version, so the edit is sent again at once.
             Err(ApiError::Conflict) if revision_of(&queue.stored) > sent_from => {}
-            Err(error) => self.on_write_failure(outbox, timers, &key, &error),
+            Err(error) => {
+                if !self.drop_refused_hold(outbox, &key, &error) {
+                    self.on_write_failure(outbox, timers, &key, &error);
+                }
+            }
         }
         self.show_and_send(outbox, timers, &key);
     }
@@ -258,6 +266,10 @@ impl Cache {
                 queue.edits.pop_front();
                 queue.failures = 0;
             }
+        }
+        if refused && key.kind == Kind::Node {
+            let message = format!("Cannot update the node: {error}");
+            outbox.warning_event(key.clone(), "UpdateRefused", message);
         }
         if *error != ApiError::Conflict {
             outbox.warn(format!("cannot write {key}: {error}"));

@@ -1,56 +1,54 @@
 //! Binding pods to the nodes that were launched for them.
 //!
 //! kube-scheduler does not know the plan, and would fill the first nodes with whatever pods come
-//! first. So a new node registers cordoned, and Joiner binds its nominated pods once it is
-//! initialized. The node is said to be landing until that cordon is lifted. On a node that is
-//! already open, Joiner binds nothing and only sets room aside for a while.
+//! first. So a new node registers with a taint, and Joiner binds its nominated pods once it is
+//! initialized. The node is said to be landing until it is opened. On a node that is already open,
+//! Joiner binds nothing and only sets room aside for a while.
 
 mod expiry;
+mod hold;
+mod refusals;
 mod restore;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use joiner_model::annotations::LANDING;
 use joiner_model::metrics::{Counter, PodsBound};
 use joiner_model::{
-    ApiCall, ApiError, ApiResult, ConditionType, Node, NodeClaim, ObjectKey, Pod, SignedDuration,
-    Timestamp,
+    ApiCall, ApiError, ApiResult, ConditionType, Kind, Node, NodeClaim, ObjectKey, Pod,
+    SignedDuration, Timestamp,
 };
 use joiner_verify::{BindingChecker, Rule};
 
 use self::expiry::expire_nominations;
+use self::hold::Holds;
+use self::refusals::Refusals;
 pub(crate) use self::restore::NominationRestorer;
-use crate::cache::{
-    Changes, Cordon, Index, NodeEdit, StateNodeId, awaits_daemon, is_landing, is_ready,
-    needs_cordon,
-};
+use crate::cache::{Changes, Index, StateNodeId, awaits_daemon, is_ready};
 use crate::context::Context;
-use crate::outbox::Priority;
 use crate::reconciler::Reconciler;
 use crate::time::{later, seconds};
 
 /// After initialization, a node waits at most this long for the other nodes that a topology spread
 /// needs, or for the replacements of evicted pods.
-const LANDING_LIMIT: SignedDuration = seconds(120);
-/// A node that does not initialize stays cordoned for at most this long after it registered.
+const LANDING_LIMIT: SignedDuration = seconds(50);
+/// A node that does not initialize is held for at most this long after it registered.
 const BOOT_LIMIT: SignedDuration = seconds(300);
 /// After initialization, a node waits at most this long for its DaemonSet pods, whose room other
 /// pods would take on an open node.
-const DAEMON_LIMIT: SignedDuration = seconds(300);
-/// The wait for DaemonSet pods is this short if the cordon also keeps out pods that only their
-/// scheduler can bind.
-const SHORT_DAEMON_LIMIT: SignedDuration = seconds(60);
-/// A vacant nomination keeps a node cordoned for this long.
+const DAEMON_LIMIT: SignedDuration = seconds(30);
+/// A vacant nomination keeps a node landing for this long.
 const VACANCY_WAIT: SignedDuration = seconds(10);
 /// A pass may look at the whole cluster, so changes are gathered for this long before it.
 const PASS_INTERVAL: SignedDuration = SignedDuration::from_millis(200);
 
-/// Binds the pods of landing nodes, and lifts their cordons.
+/// Binds the pods of landing nodes, and then opens the nodes.
 #[derive(Debug, Default)]
 pub(crate) struct PodBinder {
-    /// These nodes are initialized and still cordoned.
+    /// These nodes are initialized and still landing.
     landing: BTreeMap<String, LandingNode>,
+    holds: Holds,
+    refusals: Refusals,
     next_pass: Option<Timestamp>,
 }
 
@@ -76,15 +74,19 @@ impl Reconciler for PodBinder {
                 (Some(node), Some(id)) => self.reconcile_node(cx, &node, &id),
                 _ => {
                     self.landing.remove(name);
+                    self.holds.forget(name);
                 }
             }
+        }
+        if changes.others.iter().any(|key| key.kind == Kind::DaemonSet) {
+            self.holds.review_all(cx);
         }
         if !changes.claims.is_empty() && self.landing.values().any(|landing| landing.blocked) {
             self.next_pass.get_or_insert(cx.after(PASS_INTERVAL));
         }
         if self.next_pass.take_if(|due| *due <= cx.now).is_some() {
             self.bind(cx);
-            self.lift_cordons(cx);
+            self.open_nodes(cx);
         }
     }
 
@@ -113,48 +115,34 @@ impl Reconciler for PodBinder {
         };
         cx.cache.assume_bound(&pod, None);
         match error {
-            // An admission webhook refuses with the same status, but its message does not name the
-            // subresource, and it may object only to this pod.
-            ApiError::Forbidden(message) if message.contains("pods/binding") => {
-                if cx.cache.settings().bind_pods {
-                    cx.cache.deny_binding();
-                    cx.outbox.warn(format!(
-                        "binding is off, and plans leave slack for kube-scheduler: {message}"
-                    ));
-                }
+            ApiError::Conflict | ApiError::NotFound => return,
+            ApiError::Forbidden(_) | ApiError::Invalid(_) => {
+                self.refusals.note(cx, &refused, &node, &error)
             }
-            ApiError::Forbidden(_) | ApiError::Invalid(_) => cx
-                .outbox
-                .warn(format!("cannot bind {pod} to {node}: {error}")),
-            // The failure may pass, so the pod is nominated again and the next pass retries it.
-            ApiError::Failed(_) | ApiError::TooManyRequests(_) => {
-                let unbound = cx
-                    .cache
-                    .pod(&pod.namespace, &pod.name)
-                    .is_some_and(|pod| pod.node_name.is_none());
-                if let Some(landing) = self
-                    .landing
-                    .get(&node)
-                    .filter(|landing| unbound && landing.limit > cx.now)
-                {
-                    cx.cache.nominate(&landing.id, &[refused]);
-                }
-            }
-            ApiError::Conflict | ApiError::NotFound => {}
+            ApiError::Failed(_) | ApiError::TooManyRequests(_) => {}
+        }
+        // The pod keeps its room, for the next pass after a failure or for kube-scheduler after a
+        // refusal.
+        let unbound = cx
+            .cache
+            .pod(&pod.namespace, &pod.name)
+            .is_some_and(|pod| pod.node_name.is_none());
+        if let Some(landing) = self
+            .landing
+            .get(&node)
+            .filter(|landing| unbound && landing.limit > cx.now)
+        {
+            cx.cache.nominate(&landing.id, &[refused]);
         }
     }
 }
 
 impl PodBinder {
     fn reconcile_node(&mut self, cx: &mut Context, node: &Node, id: &StateNodeId) {
-        if LANDING.is_present(&node.annotations) {
-            if is_landing(node)
-                && needs_cordon(&cx.cache, id)
-                && let Some(claim) = cx.cache.claim_of(node).cloned()
-            {
-                return self.track_landing(cx, node, &claim, id);
-            }
-            end_landing(cx, &node.name);
+        if self.holds.review(cx, node, id)
+            && let Some(claim) = cx.cache.claim_of(node).cloned()
+        {
+            return self.track_landing(cx, node, &claim, id);
         }
         self.landing.remove(&node.name);
         if cx.cache.is_nominated(id) {
@@ -179,7 +167,7 @@ impl PodBinder {
                 &ObjectKey::node(&node.name),
                 later(node.created, BOOT_LIMIT),
             ) {
-                end_landing(cx, &node.name);
+                hold::release(cx, &node.name);
             }
             return;
         };
@@ -201,14 +189,16 @@ impl PodBinder {
     /// Binds every pod that may be bound now. One binding can allow another, on this node or the
     /// next.
     fn bind(&mut self, cx: &mut Context) {
+        self.refusals.expire(cx.now);
         let mut queue = Vec::new();
         for (node, landing) in &mut self.landing {
             landing.blocked = false;
             if cx.cache.node(node).is_some_and(|node| is_ready(node)) {
+                let is_known = is_fully_known(&cx.cache, node);
                 let pods = cx
                     .cache
                     .nominated_pods(&landing.id)
-                    .filter(|pod| can_bind(&cx.cache, pod));
+                    .filter(|pod| is_known && may_bind(&cx.cache, &self.refusals, pod));
                 queue.extend(pods.map(|pod| (node.clone(), pod.clone())));
             }
         }
@@ -264,7 +254,7 @@ impl PodBinder {
     }
 
     /// Opens each landing node that has nothing more to wait for, or has waited long enough.
-    fn lift_cordons(&mut self, cx: &mut Context) {
+    fn open_nodes(&mut self, cx: &mut Context) {
         // A pod that has yet to arrive on another node may be what a blocked pod needs.
         let landing_ids: BTreeSet<_> = self
             .landing
@@ -274,7 +264,7 @@ impl PodBinder {
         let more_to_come = cx.cache.nominations.nodes().any(|id| {
             cx.cache
                 .nominated_pods(id)
-                .any(|pod| !landing_ids.contains(id) || !can_bind(&cx.cache, pod))
+                .any(|pod| !landing_ids.contains(id) || !may_bind(&cx.cache, &self.refusals, pod))
         });
         for (node, landing) in self
             .landing
@@ -283,7 +273,10 @@ impl PodBinder {
         {
             let promised = || cx.cache.nominated_pods(&landing.id);
             let scheduler_needed = !cx.cache.settings().bind_pods
-                || promised().any(|pod| pod.node_name.is_none() && !can_bind(&cx.cache, pod));
+                || !is_fully_known(&cx.cache, node)
+                || promised().any(|pod| {
+                    pod.node_name.is_none() && !may_bind(&cx.cache, &self.refusals, pod)
+                });
             let awaits_replacements = promised().any(|pod| pod.node_name.is_some());
             let until = if (landing.blocked && more_to_come)
                 || (awaits_replacements && !scheduler_needed)
@@ -296,27 +289,33 @@ impl PodBinder {
                 cx.now
             };
             let key = ObjectKey::node(node);
-            let daemon_limit = if scheduler_needed {
-                SHORT_DAEMON_LIMIT
-            } else {
-                DAEMON_LIMIT
-            };
             if cx.timers.is_due(&key, until)
                 && (!awaits_daemon(&cx.cache, &landing.id)
                     || cx
                         .timers
-                        .is_due(&key, later(landing.initialized, daemon_limit)))
+                        .is_due(&key, later(landing.initialized, DAEMON_LIMIT)))
             {
-                end_landing(cx, node);
+                hold::release(cx, node);
             }
         }
     }
 }
 
+/// Returns whether a Node and the pods on it were read whole, so that its taints and its free room
+/// are known.
+fn is_fully_known(index: &Index, node: &str) -> bool {
+    index.node(node).is_some_and(|node| !node.partly_read)
+        && index.pods_on(node).all(|pod| !pod.partly_read)
+}
+
+fn may_bind(index: &Index, refusals: &Refusals, pod: &Arc<Pod>) -> bool {
+    can_bind(index, pod) && !refusals.includes(pod)
+}
+
 /// Returns whether Joiner may bind the pod itself. Other pods need their scheduler, which also
 /// provisions volumes and allocates devices. `convert/bindable.rs` of the manifests crate lists the
 /// fields that are safe.
-fn can_bind(index: &Index, pod: &Arc<Pod>) -> bool {
+pub fn can_bind(index: &Index, pod: &Arc<Pod>) -> bool {
     let is_bindable = |claim: &String| {
         index
             .storage()
@@ -331,15 +330,4 @@ fn can_bind(index: &Index, pod: &Arc<Pod>) -> bool {
             || pod.spec.gated
             || pod.spec.resource_claims)
         && pod.volume_claims.iter().all(is_bindable)
-}
-
-fn end_landing(cx: &mut Context, node: &str) {
-    cx.cache.edit_node(
-        node,
-        NodeEdit {
-            cordon: Some(Cordon::EndLanding),
-            ..NodeEdit::default()
-        },
-        Priority::Normal,
-    );
 }

@@ -18,6 +18,7 @@ mod execution;
 mod expiration;
 mod forceful;
 pub mod forecast;
+mod partly_read;
 mod repair;
 mod report;
 mod scan;

@@ -3,5 +3,6 @@
 
 mod cost;
 mod disruption;
+mod landing;
 mod process;
 mod provisioning;

@@ -44,6 +44,7 @@ pub fn claim(mut source: ObjectReader) -> Result<Converted> {
         requests: ResourceList::read("spec.resources.requests", requests)?.resources(),
         template: template(spec).under("spec")?,
         status: self::status(status.unwrap_or_default()).under("status")?,
+        partly_read: false,
     };
     Ok(if foreign {
         Converted::ForeignClaim(Box::new(claim))

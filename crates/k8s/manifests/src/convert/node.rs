@@ -55,6 +55,7 @@ pub fn node(mut source: ObjectReader) -> Result<Converted> {
         capacity: or_else(&capacity, &allocatable),
         allocatable: or_else(&allocatable, &capacity),
         conditions: Conditions(conditions),
+        partly_read: false,
     }))))
 }
 

@@ -112,6 +112,7 @@ pub fn pod_disruption_budget(mut source: ObjectReader) -> Result<Converted> {
             disruptions_allowed: status
                 .and_then(|status| status.disruptions_allowed.try_into().ok())
                 .unwrap_or(0),
+            partly_read: false,
         },
     ))))
 }

@@ -146,6 +146,61 @@ fn a_claim_with_a_bad_field_stays_in_view() {
 }
 
 #[test]
+fn an_object_that_is_read_in_part_says_so() {
+    let is_partly_read = |yaml: String| {
+        let object = value(&yaml);
+        let decoded = Decoder::default().apply(object["kind"].as_str().unwrap(), &object);
+        match &decoded.objects[..] {
+            [Object::Pod(pod)] => pod.partly_read,
+            [Object::Node(node)] => node.partly_read,
+            [Object::NodeClaim(claim)] => claim.partly_read,
+            [Object::PodDisruptionBudget(budget)] => budget.partly_read,
+            _ => panic!("{decoded:?}"),
+        }
+    };
+    for (effect, operator, expected) in [("NoSchedule", "In", false), ("Novel", "Novel", true)] {
+        let taints = format!("[{{key: a, effect: {effect}}}]");
+        let selector =
+            format!("{{matchExpressions: [{{key: a, operator: {operator}, values: [b]}}]}}");
+        let claim = format!("spec: {{requirements: [], taints: {taints}}}");
+        let budget = format!("spec: {{selector: {selector}}}");
+        let objects = [
+            pod("p", &format!("{CONTAINERS}, tolerations: {taints}")),
+            object("v1", "Node", "node", &format!("spec: {{taints: {taints}}}")),
+            object("karpenter.sh/v1", "NodeClaim", "c", &claim),
+            object("policy/v1", "PodDisruptionBudget", "b", &budget),
+        ];
+        assert_eq!(objects.map(is_partly_read), [expected; 4]);
+    }
+}
+
+#[test]
+fn a_daemon_set_with_a_bad_field_keeps_its_room() {
+    let mut set = value(&workload("DaemonSet", "agent", ""));
+    let spec = &mut set["spec"]["template"]["spec"];
+    spec["tolerations"] = value("[{key: a, effect: Novel}]");
+    spec["containers"][0]["resources"] = value("{requests: {cpu: 1}}");
+    let decoded = Decoder::default().apply("DaemonSet", &set);
+    assert_eq!(decoded.warnings.len(), 1);
+    assert!(
+        matches!(&decoded.objects[..], [Object::DaemonSet(set)] if set.spec.requests.cpu == 1000)
+    );
+}
+
+#[test]
+fn a_volume_that_can_no_longer_be_read_is_withdrawn() {
+    let withdrawn = |operator: &str| {
+        let term = format!("{{matchExpressions: [{{key: a, operator: {operator}, values: [b]}}]}}");
+        let spec = format!("spec: {{nodeAffinity: {{required: {{nodeSelectorTerms: [{term}]}}}}}}");
+        let volume = value(&object("v1", "PersistentVolume", "disk", &spec));
+        let decoded = Decoder::default().apply("PersistentVolume", &volume);
+        decoded.withdrawn.map(|key| key.to_string())
+    };
+    assert_eq!(withdrawn("In"), None);
+    assert_eq!(withdrawn("Novel").unwrap(), "PersistentVolume disk");
+}
+
+#[test]
 fn a_budget_whose_status_lags_allows_nothing() {
     let allowed = |observed: u32| {
         let fields = format!(

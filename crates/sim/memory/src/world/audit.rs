@@ -17,6 +17,7 @@ use joiner_model::{
 };
 
 use super::Sim;
+use super::stored_deadline::stored_deadline;
 use crate::BootStage;
 use crate::cluster::{WatchEvent, is_ready};
 use crate::scheduler::{matches_node_affinity, tolerates};
@@ -34,6 +35,8 @@ const NOTICE_DELAY: SignedDuration = SignedDuration::from_secs(10);
 pub struct Audit {
     /// The instances that an interruption notice has set a deadline for.
     interrupted: BTreeSet<String>,
+    /// The deadlines that were set before the simulation began, by the provider ID of each instance.
+    stored_deadlines: BTreeMap<String, Timestamp>,
     /// The provider ID of each NodeClaim.
     instances: BTreeMap<String, String>,
     /// For each NodeClaim whose node is tainted for disruption, the state of its pool at that time.
@@ -55,6 +58,20 @@ impl Audit {
     /// taints, and they do not count against the budget of the disruptions that it begins.
     pub fn forget_removals(&mut self) {
         self.tainted.clear();
+    }
+
+    /// Takes in the deadline that a loaded Node or NodeClaim carries. The simulated cloud never sent
+    /// the notice behind it.
+    pub fn note_stored_deadline(&mut self, object: &Object) {
+        let (annotations, provider_id) = match object {
+            Object::Node(node) => (&node.annotations, &node.provider_id),
+            Object::NodeClaim(claim) => (&claim.annotations, &claim.status.provider_id),
+            _ => return,
+        };
+        if let Some((id, deadline)) = provider_id.clone().zip(stored_deadline(annotations)) {
+            let earliest = self.stored_deadlines.entry(id).or_insert(deadline);
+            *earliest = deadline.min(*earliest);
+        }
     }
 
     pub fn note(&mut self, instance_id: &str, kind: &NoticeKind) {
@@ -126,6 +143,8 @@ impl Sim {
             .cluster
             .claim_of(node)
             .and_then(|claim| grace_deadline(claim));
+        let stored = (node.provider_id.as_ref()).and_then(|id| self.audit.stored_deadlines.get(id));
+        let deadline = deadline.into_iter().chain(stored.copied()).min();
         self.machine_of(node)
             .is_none_or(|machine| self.audit.interrupted.contains(&machine.instance.id))
             || !self.kubelets.is_alive(&node.name)
@@ -198,7 +217,12 @@ impl Sim {
         };
         let mut open = (**node).clone();
         open.taints.retain(|taint| {
-            ![keys::UNSCHEDULABLE_TAINT, keys::DISRUPTED_TAINT].contains(&taint.key.as_str())
+            ![
+                keys::UNSCHEDULABLE_TAINT,
+                keys::DISRUPTED_TAINT,
+                keys::LANDING_TAINT,
+            ]
+            .contains(&taint.key.as_str())
         });
         if !matches_node_affinity(&pod.spec, &node.labels) || !tolerates(&pod.spec, &open) {
             self.violation(format!(

@@ -69,6 +69,7 @@ impl Sim {
         let mut claims = BTreeMap::new();
         let mut workloads = Vec::new();
         for object in rest {
+            self.audit.note_stored_deadline(&object);
             match &object {
                 Object::NodeClaim(claim) => {
                     claims.extend(claim.status.provider_id.clone().zip(Some(claim.clone())))

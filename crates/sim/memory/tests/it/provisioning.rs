@@ -2,8 +2,7 @@
 
 use joiner_model::cloud::{CloudCall, CloudReply, Instance, LaunchOutcome};
 use joiner_model::{
-    ApiCall, ApiError, CapacityReservation, CapacityType, ConditionType, Kind, ObjectKey,
-    UnavailableOffering,
+    ApiCall, CapacityReservation, CapacityType, ConditionType, Kind, ObjectKey, UnavailableOffering,
 };
 use joiner_scenarios::*;
 use joiner_sim_memory::Machine;
@@ -50,6 +49,7 @@ fn assert_first_plan_was_enough(sim: &Sim) {
     assert_eq!(sim.cloud.launches(), plans[0].launched.len() as u64);
     assert!(sim.cluster().nodes().all(|node| {
         !node.cordoned
+            && !joiner_engine::is_landing(node)
             && !node
                 .annotations
                 .contains_key(joiner_model::annotations::LANDING.key)
@@ -393,33 +393,6 @@ fn pods_are_bound_only_once_their_device_is_there() {
 }
 
 #[test]
-fn binding_is_given_up_when_rbac_denies_it() {
-    let mut sim = cluster(&["c6a"], 1);
-    let denial = "cannot create resource \"pods/binding\"";
-    sim.intercept_api(move |_, call| {
-        matches!(call, ApiCall::Bind { .. }).then(|| Err(ApiError::Forbidden(denial.into())))
-    });
-    sim.apply(deployment("web", 4).cpu("1"));
-    sim.settle();
-    let tried = binds(&sim);
-    sim.scale("web", 12);
-    sim.settle();
-    assert!(
-        sim.all_running() && tried > 0 && binds(&sim) == tried,
-        "{}",
-        sim.describe()
-    );
-    assert_eq!(
-        sim.log
-            .warnings
-            .iter()
-            .filter(|(_, warning)| warning.contains("binding is off"))
-            .count(),
-        1
-    );
-}
-
-#[test]
 fn someone_elses_cordon_stays() {
     let mut sim = cluster(&["c6a"], 1);
     sim.apply(deployment("web", 1));
@@ -436,7 +409,7 @@ fn someone_elses_cordon_stays() {
 }
 
 #[test]
-fn a_spread_that_waits_for_a_dead_zone_does_not_keep_nodes_cordoned() {
+fn a_spread_that_waits_for_a_dead_zone_does_not_keep_nodes_closed() {
     let mut sim = cluster(&["c6a"], 1);
     sim.apply(deployment("api", 9).cpu("500m").spread(keys::ZONE));
     sim.expect(mins(2), |sim| sim.cluster().nodes().count() == 1);
@@ -444,7 +417,9 @@ fn a_spread_that_waits_for_a_dead_zone_does_not_keep_nodes_cordoned() {
     sim.silence(&stuck);
     sim.run_for(mins(7));
     assert!(
-        sim.cluster().nodes().all(|node| !node.cordoned),
+        sim.cluster()
+            .nodes()
+            .all(|node| !joiner_engine::is_landing(node)),
         "{}",
         sim.describe()
     );
@@ -576,9 +551,9 @@ fn a_launch_that_fails_among_many_costs_only_its_own_pods_a_new_plan() {
 fn a_node_stays_cordoned_for_a_while_until_its_daemon_pods_are_bound() {
     for (bind_pods, bound_after, cordoned_for) in [
         (true, 20, 20..22),
-        (true, 600, 299..302),
+        (true, 600, 28..32),
         (false, 20, 20..22),
-        (false, 600, 59..62),
+        (false, 600, 28..32),
     ] {
         let mut sim = cluster(&["c6a"], 1);
         sim.configure(|settings| settings.bind_pods = bind_pods);
@@ -603,7 +578,9 @@ fn a_node_stays_cordoned_for_a_while_until_its_daemon_pods_are_bound() {
                 std::sync::Arc::make_mut(&mut pod.spec).gated = false
             });
         });
-        sim.expect(mins(6), |sim| !sim.cluster().node(&node).unwrap().cordoned);
+        sim.expect(mins(6), |sim| {
+            !joiner_engine::is_landing(sim.cluster().node(&node).unwrap())
+        });
         assert!(
             cordoned_for.contains(&sim.now().duration_since(start).as_secs()),
             "{}",

@@ -2,18 +2,32 @@
 
 use std::sync::Arc;
 
-use joiner_model::{DaemonSet, Effect, Labels, Pod, Taint};
+use joiner_model::{DaemonSet, Effect, Labels, Node, Pod, Taint, keys};
 
 use super::{Index, StateNodeId};
 
-/// Returns whether a new node should stay cordoned. With binding off, a cordon still keeps other
-/// pods from taking the room of DaemonSet pods.
-pub(crate) fn needs_cordon(index: &Index, id: &StateNodeId) -> bool {
+/// Returns whether a new node should be held for its planned pods. With binding off, that still
+/// keeps other pods from taking the room of DaemonSet pods.
+pub(crate) fn needs_landing(index: &Index, id: &StateNodeId) -> bool {
     index.settings().bind_pods || awaits_daemon(index, id)
 }
 
 /// Returns whether a DaemonSet that belongs on a node, and fits there, has no pod on it yet.
 pub(crate) fn awaits_daemon(index: &Index, id: &StateNodeId) -> bool {
+    awaits_daemon_where(index, id, |_| true)
+}
+
+/// Returns whether the landing taint would be all that keeps such a DaemonSet's pod off the node.
+pub(crate) fn blocks_daemon(index: &Index, id: &StateNodeId, node: &Node) -> bool {
+    let landing = Taint::new(keys::LANDING_TAINT, Effect::NoSchedule);
+    let mut others = node.taints.clone();
+    others.retain(|taint| taint.key != landing.key);
+    awaits_daemon_where(index, id, |set| {
+        !set.spec.tolerates(&landing) && daemon_runs_on(set, &node.labels, &others)
+    })
+}
+
+fn awaits_daemon_where(index: &Index, id: &StateNodeId, pick: impl Fn(&DaemonSet) -> bool) -> bool {
     let Some(state_node) = index.state_node(id) else {
         return false;
     };
@@ -25,7 +39,7 @@ pub(crate) fn awaits_daemon(index: &Index, id: &StateNodeId) -> bool {
     {
         free -= &pod.spec.requests;
     }
-    index.daemon_sets().any(|set| {
+    index.daemon_sets().filter(|set| pick(set)).any(|set| {
         let belongs_to_set = |pod: &Arc<Pod>| {
             pod.is_daemon()
                 && pod.namespace == set.namespace

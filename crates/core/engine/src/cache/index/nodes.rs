@@ -92,10 +92,20 @@ pub(crate) fn is_foreign(node: &Node) -> bool {
     node.labels.contains_key(keys::NODE_POOL) && !node.labels.contains_key(keys::NODE_CLASS)
 }
 
-/// Returns whether the node is landing, which means that Joiner keeps it cordoned until its
+/// Returns whether the node is landing, which means that Joiner keeps other pods off it until its
 /// nominated pods are bound.
 pub fn is_landing(node: &Node) -> bool {
+    has_landing_cordon(node) || (node.taints.iter()).any(|taint| taint.key == keys::LANDING_TAINT)
+}
+
+/// Returns whether the node is cordoned only because it is landing.
+pub(crate) fn has_landing_cordon(node: &Node) -> bool {
     node.cordoned && LANDING.is_present(&node.annotations)
+}
+
+/// Returns whether a person, another controller or an interruption has cordoned the node.
+pub(crate) fn has_lasting_cordon(node: &Node) -> bool {
+    node.cordoned && !has_landing_cordon(node)
 }
 
 /// Returns the key that joins a NodeClaim to its Node. A provider id of an unknown form is used

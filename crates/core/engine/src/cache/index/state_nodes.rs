@@ -12,7 +12,7 @@ use joiner_model::{
 };
 
 use super::nodes::{BuiltStateNode, Departure};
-use super::{Index, StateNodeId, is_initialized, is_landing, is_ready};
+use super::{Index, StateNodeId, has_lasting_cordon, is_initialized, is_landing, is_ready};
 
 impl Index {
     /// Returns a state node as a snapshot has it, with the pods that are nominated for it.
@@ -146,7 +146,7 @@ impl Index {
     /// the Node counts.
     fn merge_node(&self, state_node: &mut StateNode, claim: Option<&NodeClaim>, node: &Node) {
         let booting = claim.filter(|claim| !has_booted(claim, node));
-        let cordoned = node.cordoned && !is_landing(node);
+        let cordoned = has_lasting_cordon(node);
         // A Node in a file may have no status, and is then taken to be healthy.
         let failing = node.conditions.get(ConditionType::Ready).is_some() && !is_ready(node);
         state_node.name.clone_from(&node.name);
@@ -161,7 +161,7 @@ impl Index {
             .collect();
         state_node.state = if self.departure_of(&node.name) != Departure::Staying {
             NodePhase::Leaving
-        } else if cordoned || (failing && booting.is_none()) {
+        } else if cordoned || ((failing || node.partly_read) && booting.is_none()) {
             NodePhase::Closed
         } else if booting.is_some() || is_landing(node) {
             NodePhase::Booting
@@ -190,6 +190,7 @@ impl Index {
         }
         let is_temporary = |taint: &Taint| {
             (taint.key == keys::UNSCHEDULABLE_TAINT && !cordoned)
+                || taint.key == keys::LANDING_TAINT
                 || booting.is_some_and(|claim| is_removed_during_boot(claim, taint))
         };
         let lasting: Vec<_> = node

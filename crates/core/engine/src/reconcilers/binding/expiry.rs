@@ -1,4 +1,4 @@
-//! Ends the nominations on an uncordoned node, because kube-scheduler may place those pods
+//! Ends the nominations on an open node, because kube-scheduler may place those pods
 //! elsewhere.
 
 use joiner_model::{Node, NodePhase, ObjectKey, Pod, Resources, SignedDuration};
@@ -21,7 +21,10 @@ pub(super) fn expire_nominations(cx: &mut Context, node: &Node, id: &StateNodeId
         return;
     }
     let requests: Resources = state_node.pods.iter().map(|pod| &pod.spec.requests).sum();
-    if state_node.state != NodePhase::Ready || !requests.fits_in(&state_node.allocatable) {
+    // Plans put nothing more on a partly read Node, but kube-scheduler may well use it.
+    let is_open = state_node.state == NodePhase::Ready
+        || (state_node.state == NodePhase::Closed && node.partly_read);
+    if !is_open || !requests.fits_in(&state_node.allocatable) {
         return cx.cache.release_nominations(id);
     }
     // The clock does not run for a pod that is still on its old node, because its replacement does

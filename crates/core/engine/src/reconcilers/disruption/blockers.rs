@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use joiner_model::{
     ConditionType, ConsolidationPolicy, DisruptionReason, DoNotDisrupt, Node, NodeClaim, NodePool,
-    Phase, Pod, SignedDuration, Timestamp, keys,
+    ObjectKey, Phase, Pod, SignedDuration, Timestamp, keys,
 };
 
 use super::evaluator::Evaluator;
@@ -25,6 +25,8 @@ pub enum Blocker {
     NotInitialized,
     #[error("it has the annotation {}", keys::DO_NOT_DISRUPT)]
     DoNotDisruptNode,
+    #[error("{0} could be read only in part; the controller's log names the field")]
+    PartlyRead(ObjectKey),
     #[error("its zone is under a zonal shift")]
     ZoneShifted,
     #[error("room on it is held for pods that are on their way")]
@@ -94,6 +96,9 @@ impl Evaluator<'_> {
                 .is_some_and(|value| value == "true")
         }) {
             return Some(Blocker::DoNotDisruptNode);
+        }
+        if let Some(key) = self.partly_read(claim) {
+            return Some(Blocker::PartlyRead(key));
         }
         if in_shifted_zone(self.index, &node.labels) {
             return Some(Blocker::ZoneShifted);

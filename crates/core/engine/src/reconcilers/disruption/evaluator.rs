@@ -39,6 +39,8 @@ pub(super) struct Evaluator<'a> {
     pub rollouts: BTreeMap<ObjectKey, Timestamp>,
     /// This is `None` in a cluster without PodDisruptionBudgets.
     pub pdbs: Option<RefCell<PdbCache>>,
+    /// The key is a namespace.
+    pub partly_read_pdbs: BTreeMap<String, ObjectKey>,
     next: Cell<Option<Timestamp>>,
 }
 
@@ -72,6 +74,7 @@ impl<'a> Evaluator<'a> {
                 .objects(Kind::PodDisruptionBudget)
                 .next()
                 .map(|_| RefCell::default()),
+            partly_read_pdbs: super::partly_read::budgets_by_namespace(index),
             next: Cell::new(None),
         };
         for claim in index.claims() {

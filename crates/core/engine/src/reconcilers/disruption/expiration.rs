@@ -30,6 +30,8 @@ impl Evaluator<'_> {
         } else {
             Expiration::Forceful
         };
-        configured == way && expires_at(claim).is_some_and(|time| self.is_due(time))
+        configured == way
+            && expires_at(claim).is_some_and(|time| self.is_due(time))
+            && self.partly_read(claim).is_none()
     }
 }

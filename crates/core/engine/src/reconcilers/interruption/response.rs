@@ -11,7 +11,7 @@ use joiner_model::{
 
 use super::lifecycle_hooks::LifecycleHooks;
 use super::node_or_claim::NodeOrClaim;
-use crate::cache::{Cordon, Index, NodeEdit, is_landing, is_ready};
+use crate::cache::{Cordon, Index, NodeEdit, has_lasting_cordon, is_ready};
 use crate::context::Context;
 use crate::decision_reason::DecisionReason;
 use crate::dry_run::SideEffect;
@@ -238,9 +238,7 @@ pub(super) fn carry_out(
 ) -> Option<(InterruptionRecord, bool)> {
     let response = Response::of(cx, object, &record);
     let node = object.node(&cx.cache);
-    let can_cordon = node
-        .as_ref()
-        .is_some_and(|node| !node.cordoned || is_landing(node));
+    let can_cordon = node.as_ref().is_some_and(|node| !has_lasting_cordon(node));
     let cordon = match (response.cordon, record.cordoned) {
         (true, _) if can_cordon => Some(Cordon::Set),
         (false, true) => Some(Cordon::Lift),

@@ -57,6 +57,10 @@ impl Tracker {
                 "it was not launched within 5 minutes",
             );
         }
+        if claim.partly_read && client_token(claim).is_none() {
+            let message = "Not launched, as the NodeClaim could be read only in part";
+            return cx.outbox.warning_event(key, "PartlyRead", message);
+        }
         if !self.calls.is_ready(cx, claim) {
             return;
         }

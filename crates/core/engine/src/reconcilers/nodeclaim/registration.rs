@@ -15,7 +15,7 @@ use joiner_model::{
 
 use super::state::{LifecycleEvent, State};
 use super::{Tracker, initialization, label, set_progress};
-use crate::cache::{Cordon, NodeEdit, StateNodeId, needs_cordon};
+use crate::cache::{Landing, NodeEdit, StateNodeId, needs_landing};
 use crate::context::Context;
 use crate::decision_reason::DecisionReason;
 use crate::join_timeout::JoinTimeout;
@@ -177,7 +177,7 @@ pub(super) fn has_unregistered_taint(node: &Node) -> bool {
 }
 
 /// Registers a Node in one write. That write removes the `unregistered` taint, and also sets the
-/// cordon that goes on keeping other pods away until the planned ones are bound.
+/// taint that goes on keeping other pods away until the planned ones are bound.
 fn sync_node(cx: &mut Context, claim: &NodeClaim, node: &Node) {
     let is_new = !claim.status.conditions.is_true(Initialized);
     if is_new && !has_unregistered_taint(node) {
@@ -223,12 +223,12 @@ fn sync_node(cx: &mut Context, claim: &NodeClaim, node: &Node) {
         }
     }
     let id = StateNodeId::Claim(claim.name.clone());
-    let awaits_binding = is_new && cx.cache.is_nominated(&id) && needs_cordon(&cx.cache, &id);
+    let awaits_binding = is_new && cx.cache.is_nominated(&id) && needs_landing(&cx.cache, &id);
     let edit = NodeEdit {
         meta: meta.label(keys::REGISTERED, Some("true")),
         add_taints,
         remove_taints: vec![keys::UNREGISTERED_TAINT],
-        cordon: awaits_binding.then_some(Cordon::StartLanding),
+        landing: awaits_binding.then_some(Landing::Tainted),
         owner: Some((claim.name.clone(), claim.uid.clone())),
         ..NodeEdit::default()
     };

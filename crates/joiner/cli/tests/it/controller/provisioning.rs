@@ -55,7 +55,7 @@ fn pending_pods_run_on_new_nodes_under_their_rules() {
             .count()
             == claims.len()
     });
-    until("the cordons to lift", || {
+    until("the nodes to open", || {
         cluster
             .nodes()
             .iter()
@@ -159,11 +159,11 @@ fn a_controller_that_is_killed_halfway_launches_nothing_twice() {
     drop(third);
     let _last = start(&[]);
     until("every pod to run", || cluster.is_settled_with(19));
-    until("the cordons to lift", || {
+    until("the nodes to open", || {
         cluster
             .nodes()
             .iter()
-            .all(|node| node["spec"]["unschedulable"].is_null())
+            .all(|node| node["spec"]["taints"].is_null())
     });
 
     let machines = cluster.machines();

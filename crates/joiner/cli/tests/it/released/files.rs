@@ -107,6 +107,21 @@ fn a_node_is_drained_an_hour_before_its_maintenance_whatever_the_budget() {
     assert!(!stays_for("5h"));
 }
 
+/// A hook that waits in the dump sets a deadline, by which even a `do-not-disrupt` pod must go.
+#[test]
+fn a_stored_deadline_is_kept_and_is_no_violation() {
+    for (length, evictions) in [("3h50m", 0), ("4h", 1)] {
+        let mut objects = cluster();
+        objects.retain(|it| name(it) == "in-a-group");
+        let outcome = ask(
+            objects,
+            &format!("simulate --start {SOON_AFTER} --for {length}"),
+        );
+        assert_eq!(outcome["evictions"], evictions);
+        assert_eq!(outcome["violations"], json!([]));
+    }
+}
+
 #[test]
 fn a_catalogue_gives_its_types_prices_and_devices() {
     let listing = run_on_fixtures("catalog --catalog files/catalog.json -o json").json();
