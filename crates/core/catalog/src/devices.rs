@@ -25,7 +25,7 @@ pub(crate) fn devices(entry: &CatalogEntry, class: &NodeClass) -> Resources {
         (keys::NVIDIA_GPU, gpus_of("nvidia")),
         ("amd.com/gpu", gpus_of("amd")),
         ("habana.ai/gaudi", gpus_of("habana")),
-        ("aws.amazon.com/neuron", entry.accelerator_count),
+        (keys::NEURON, entry.accelerator_count),
         (
             "aws.amazon.com/neuroncore",
             entry.neuron_cores.unwrap_or_else(|| neuron_cores(entry)),

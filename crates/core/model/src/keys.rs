@@ -27,6 +27,11 @@ pub const PLACEMENT_PARTITION: &str = "karpenter.k8s.aws/placement-group-partiti
 /// Every label that describes an instance type starts with this.
 pub const INSTANCE_PREFIX: &str = "karpenter.k8s.aws/instance-";
 pub const INSTANCE_FAMILY: &str = "karpenter.k8s.aws/instance-family";
+/// The size of the instance store, in GB.
+pub const LOCAL_NVME: &str = "karpenter.k8s.aws/instance-local-nvme";
+pub const GPU_MANUFACTURER: &str = "karpenter.k8s.aws/instance-gpu-manufacturer";
+pub const GPU_COUNT: &str = "karpenter.k8s.aws/instance-gpu-count";
+pub const ACCELERATOR_COUNT: &str = "karpenter.k8s.aws/instance-accelerator-count";
 
 pub const DO_NOT_DISRUPT: &str = "karpenter.sh/do-not-disrupt";
 pub const POOL_HASH: &str = "karpenter.sh/nodepool-hash";
@@ -55,6 +60,7 @@ pub const EPHEMERAL_STORAGE: &str = "ephemeral-storage";
 /// The key under which limits count nodes. No Node has such a resource.
 pub const NODES: &str = "nodes";
 pub const NVIDIA_GPU: &str = "nvidia.com/gpu";
+pub const NEURON: &str = "aws.amazon.com/neuron";
 pub const WINDOWS_ADDRESS: &str = "vpc.amazonaws.com/PrivateIPv4Address";
 
 pub const EBS_DRIVER: &str = "ebs.csi.aws.com";

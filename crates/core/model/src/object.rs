@@ -5,9 +5,9 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::{
-    CapacityBuffer, DaemonSet, Labels, Node, NodeClaim, NodeClass, NodeOverlay, NodePool, Pod,
-    PodDisruptionBudget, PodSpec, Settings, StorageClass, Volume, VolumeAttachment, VolumeClaim,
-    Workload,
+    CapacityBuffer, CsiDriver, DaemonSet, Labels, Node, NodeClaim, NodeClass, NodeOverlay,
+    NodePool, Pod, PodDisruptionBudget, PodSpec, ResourceClaim, ResourceSlice, Settings,
+    StorageCapacity, StorageClass, Volume, VolumeAttachment, VolumeClaim, Workload,
 };
 
 /// One Kubernetes object of any kind that Joiner reads. It is cheap to clone.
@@ -45,6 +45,32 @@ pub enum Object {
         name: String,
         class: StorageClass,
     },
+    CsiDriver {
+        name: String,
+        driver: CsiDriver,
+    },
+    StorageCapacity {
+        namespace: String,
+        name: String,
+        capacity: StorageCapacity,
+    },
+    ResourceClaim {
+        namespace: String,
+        name: String,
+        claim: ResourceClaim,
+    },
+    ResourceClaimTemplate {
+        namespace: String,
+        name: String,
+        claim: ResourceClaim,
+    },
+    ResourceSlice {
+        name: String,
+        slice: ResourceSlice,
+    },
+    DeviceClass {
+        name: String,
+    },
     /// How many volumes each CSI driver can attach to the node of this name.
     CsiNode {
         name: String,
@@ -77,6 +103,12 @@ pub enum Kind {
     VolumeClaim,
     Volume,
     StorageClass,
+    CsiDriver,
+    StorageCapacity,
+    ResourceClaim,
+    ResourceClaimTemplate,
+    ResourceSlice,
+    DeviceClass,
     CsiNode,
     VolumeAttachment,
     Settings,
@@ -104,6 +136,12 @@ impl Kind {
             Self::VolumeClaim => "PersistentVolumeClaim",
             Self::Volume => "PersistentVolume",
             Self::StorageClass => "StorageClass",
+            Self::CsiDriver => "CSIDriver",
+            Self::StorageCapacity => "CSIStorageCapacity",
+            Self::ResourceClaim => "ResourceClaim",
+            Self::ResourceClaimTemplate => "ResourceClaimTemplate",
+            Self::ResourceSlice => "ResourceSlice",
+            Self::DeviceClass => "DeviceClass",
             Self::CsiNode => "CSINode",
             Self::VolumeAttachment => "VolumeAttachment",
             Self::Settings => "ConfigMap",
@@ -165,18 +203,17 @@ impl ObjectKey {
     pub fn settings() -> Self {
         Self::global(Kind::Settings, "")
     }
+
+    /// Returns `namespace/name`, or only the name for a cluster-scoped kind.
+    pub fn id(&self) -> String {
+        let slash = if self.namespace.is_empty() { "" } else { "/" };
+        format!("{}{slash}{}", self.namespace, self.name)
+    }
 }
 
 impl fmt::Display for ObjectKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let slash = if self.namespace.is_empty() { "" } else { "/" };
-        write!(
-            f,
-            "{} {}{slash}{}",
-            self.kind.as_str(),
-            self.namespace,
-            self.name
-        )
+        write!(f, "{} {}", self.kind.as_str(), self.id())
     }
 }
 
@@ -212,6 +249,18 @@ impl Object {
             } => new(Kind::VolumeClaim, namespace, name),
             Self::Volume { name, .. } => global(Kind::Volume, name),
             Self::StorageClass { name, .. } => global(Kind::StorageClass, name),
+            Self::CsiDriver { name, .. } => global(Kind::CsiDriver, name),
+            Self::StorageCapacity {
+                namespace, name, ..
+            } => new(Kind::StorageCapacity, namespace, name),
+            Self::ResourceClaim {
+                namespace, name, ..
+            } => new(Kind::ResourceClaim, namespace, name),
+            Self::ResourceClaimTemplate {
+                namespace, name, ..
+            } => new(Kind::ResourceClaimTemplate, namespace, name),
+            Self::ResourceSlice { name, .. } => global(Kind::ResourceSlice, name),
+            Self::DeviceClass { name } => global(Kind::DeviceClass, name),
             Self::CsiNode { name, .. } => global(Kind::CsiNode, name),
             Self::VolumeAttachment(attachment) => global(Kind::VolumeAttachment, &attachment.name),
             Self::Settings(_) => ObjectKey::settings(),

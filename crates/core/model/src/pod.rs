@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
 
-use crate::{Labels, Resources, Selector, Taint, Toleration};
+use crate::{InlineDisk, Labels, PodResourceClaim, Resources, Selector, Taint, Toleration};
 
 /// A pod. It holds only what differs between the replicas of a workload, which share one
 /// [`PodSpec`].
@@ -20,6 +20,8 @@ pub struct Pod {
     /// The names of the PersistentVolumeClaims that it mounts, including those of ephemeral
     /// volumes.
     pub volume_claims: Vec<String>,
+    pub inline_disks: Vec<InlineDisk>,
+    pub resource_claims: Vec<PodResourceClaim>,
     pub node_name: Option<String>,
     pub phase: Phase,
     pub ready: bool,

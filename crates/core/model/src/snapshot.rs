@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crate::{
-    DaemonSet, InstanceType, Labels, NodePool, Pod, Resources, Settings, Storage, Taint,
+    DaemonSet, Devices, InstanceType, Labels, NodePool, Pod, Resources, Settings, Storage, Taint,
     UnavailableOfferings,
 };
 
@@ -21,6 +21,7 @@ pub struct Snapshot {
     /// The labels of each namespace. One that is not listed has only `kubernetes.io/metadata.name`.
     pub namespaces: Arc<BTreeMap<String, Labels>>,
     pub storage: Arc<Storage>,
+    pub devices: Arc<Devices>,
     pub state_nodes: Vec<Arc<StateNode>>,
     /// The pods to find room for. Only a node that is leaving may list one of them too.
     pub pending: Vec<Arc<Pod>>,

@@ -29,6 +29,8 @@ pub struct DomainCounts {
     domains: Vec<Vec<DomainState>>,
     /// The total for each group, including the groups that are counted by hostname.
     members: Vec<u32>,
+    /// For each group, whether it is that of a shared claim.
+    is_for_claim: Vec<bool>,
     /// For each group, whether its first member must go to an anchor.
     anchored: Vec<bool>,
 }
@@ -57,6 +59,7 @@ impl DomainCounts {
         Self {
             domains,
             members: vec![0; groups.len()],
+            is_for_claim: groups.iter().map(|group| group.is_for_claim()).collect(),
             anchored: vec![false; groups.len()],
         }
     }
@@ -111,7 +114,7 @@ impl DomainCounts {
 
     /// Returns whether the pod may be the first of a group that it has affinity for. As in
     /// kube-scheduler, a pod that matches its own affinity may go anywhere while no other pod
-    /// matches it.
+    /// matches it. A shared claim is no term of its affinity, and is judged on its own.
     pub fn may_be_first(&self, pod: TopologyPod, rule: &TopologyRule) -> bool {
         let is_first = |rule: &TopologyRule| {
             self.members[rule.group] == 0 && pod.member_of.contains(&rule.group)
@@ -119,8 +122,10 @@ impl DomainCounts {
         let mut required = pod
             .rules
             .iter()
-            .filter(|other| other.required && other.kind == RuleKind::Affinity);
-        is_first(rule) && (!rule.required || required.all(is_first))
+            .filter(|other| other.required && other.kind == RuleKind::Affinity)
+            .filter(|other| !self.is_for_claim[other.group]);
+        is_first(rule)
+            && (!rule.required || self.is_for_claim[rule.group] || required.all(is_first))
     }
 
     /// Returns the first rule that keeps one more such pod out of the domains of `target`. It is

@@ -5,6 +5,7 @@
 //! step of preference relaxation. A class has a *mask*: the bit set of the [`PlacementTargets`]
 //! (offers and existing nodes) that are feasible for it. Nothing here changes once it is built.
 
+mod claims;
 mod classes;
 mod daemons;
 mod folded_labels;
@@ -28,6 +29,7 @@ use joiner_model::{
     keys,
 };
 
+use self::claims::PendingClaims;
 use self::classes::ClassBuilder;
 pub use self::classes::{
     DomainPartition, SchedulingClass, daemon_hostname_counts, is_below_cutoff, windows,
@@ -143,7 +145,8 @@ impl<'a> SchedulingProblem<'a> {
         snapshot: &'a Snapshot,
         is_of_use: &dyn Fn(usize, &InstanceType) -> bool,
     ) -> Self {
-        let replica_groups = replica_groups::replica_groups(snapshot);
+        let claims = PendingClaims::new(snapshot);
+        let replica_groups = replica_groups::replica_groups(snapshot, claims.by_pod);
         let requested_labels = requested_labels(snapshot, &replica_groups);
         let targets = PlacementTargets::new(
             snapshot.pools.len(),
@@ -160,13 +163,15 @@ impl<'a> SchedulingProblem<'a> {
                 .iter()
                 .map(|replica_group| &replica_group.spec.requests),
             drivers,
+            claims.counters,
         );
         let mut requests = Numbering::default();
         let request_of: Vec<_> = (replica_groups.iter())
             .map(|replica_group| {
-                requests.intern(dimensions.request(
+                requests.intern(dimensions.request_with(
                     &replica_group.spec.requests,
                     &replica_group.volumes.by_driver,
+                    &replica_group.volumes.counters,
                 ))
             })
             .collect();
@@ -183,9 +188,12 @@ impl<'a> SchedulingProblem<'a> {
         let memberships: Vec<Rc<[usize]>> = replica_groups
             .iter()
             .map(|replica_group| {
-                index
-                    .groups_of(&replica_group.sample.namespace, replica_group.spec)
-                    .into()
+                let mut groups =
+                    index.groups_of(&replica_group.sample.namespace, replica_group.spec);
+                groups.extend(topology.groups_tied_by(&replica_group.volumes.ties));
+                groups.sort_unstable();
+                groups.dedup();
+                groups.into()
             })
             .collect();
         let rules = || {
@@ -400,12 +408,13 @@ fn levels_by_group<'a>(
         )
         .into_iter();
         let with_rules = levels.map(|level| {
-            let rules = topology.rules(
+            let mut rules = topology.rules(
                 targets,
                 &replica_group.sample.namespace,
                 replica_group.spec,
                 &level,
             );
+            rules.extend(topology.tie_rules(targets, &replica_group.volumes.ties));
             (level, rules)
         });
         with_rules.collect()

@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use joiner_model::{Resources, keys};
+use joiner_model::{Accelerator, InstanceType, Resources, StateNode, keys, quantity};
+use rustc_hash::FxHashMap;
 
 /// One amount for each of the [`ResourceDimensions`].
 pub type ResourceVector = Vec<i64>;
@@ -11,18 +12,43 @@ pub const CPU: usize = 0;
 pub const MEMORY: usize = 1;
 pub const PODS: usize = 2;
 
-/// This stands in for the attachment limit of a CSI driver that has none.
-const ANY_NUMBER_OF_VOLUMES: i64 = 1 << 20;
+/// This stands in for an amount without a limit, such as the attachments of some CSI drivers.
+pub const UNLIMITED: u32 = 1 << 20;
+
+/// Something that claims use up on a node and that is not among its allocatable resources, such as
+/// its free local volumes.
+#[derive(Debug)]
+pub struct Counter<'a> {
+    /// What is counted, to follow a number in a message.
+    pub name: String,
+    pub on_new_node: NewNodeAmount,
+    /// The amount that is still free, by the name of an existing node.
+    pub by_node: FxHashMap<&'a str, u32>,
+    pub on_other_nodes: u32,
+}
+
+/// How much of a [`Counter`] a new node has.
+#[derive(Debug, Clone, Copy)]
+pub enum NewNodeAmount {
+    Fixed(u32),
+    /// As many as its instance type has of these devices.
+    Installed(Accelerator),
+}
 
 /// What each position of a vector measures: the resources first, then the volume attachments of
-/// each CSI driver.
+/// each CSI driver, then the counters.
 pub struct ResourceDimensions<'a> {
     resources: Vec<&'a str>,
     drivers: Vec<&'a str>,
+    counters: Vec<Counter<'a>>,
 }
 
 impl<'a> ResourceDimensions<'a> {
-    pub fn new(requests: impl Iterator<Item = &'a Resources>, drivers: BTreeSet<&'a str>) -> Self {
+    pub fn new(
+        requests: impl Iterator<Item = &'a Resources>,
+        drivers: BTreeSet<&'a str>,
+        counters: Vec<Counter<'a>>,
+    ) -> Self {
         let standard = [keys::CPU, keys::MEMORY, keys::PODS];
         let others: BTreeSet<_> = requests
             .flat_map(Resources::iter)
@@ -32,49 +58,88 @@ impl<'a> ResourceDimensions<'a> {
         Self {
             resources: standard.into_iter().chain(others).collect(),
             drivers: drivers.into_iter().collect(),
+            counters,
         }
     }
 
     pub fn len(&self) -> usize {
-        self.resources.len() + self.drivers.len()
+        self.resources.len() + self.drivers.len() + self.counters.len()
     }
 
     pub fn has_volumes(&self) -> bool {
         !self.drivers.is_empty()
     }
 
-    /// Returns `Ok` with the resource that a dimension measures, or `Err` with its CSI driver.
-    pub fn name(&self, dimension: usize) -> Result<&'a str, &'a str> {
-        self.resources
-            .get(dimension)
-            .copied()
-            .ok_or_else(|| self.drivers[dimension - self.resources.len()])
+    /// Writes an amount of one dimension for a message.
+    pub fn describe(&self, dimension: usize, amount: i64) -> String {
+        let Some(past_resources) = dimension.checked_sub(self.resources.len()) else {
+            let resource = self.resources[dimension];
+            let name = if resource == keys::CPU {
+                "CPU"
+            } else {
+                resource
+            };
+            return format!("{} {name}", quantity::format(resource, amount));
+        };
+        match past_resources.checked_sub(self.drivers.len()) {
+            None => format!(
+                "{amount} volume attachments of {}",
+                self.drivers[past_resources]
+            ),
+            Some(counter) => format!("{amount} {}", self.counters[counter].name),
+        }
     }
 
+    /// Returns the vector of a request that takes nothing from the counters.
     pub fn request(&self, resources: &Resources, volumes: &BTreeMap<&str, u32>) -> ResourceVector {
-        self.amounts(resources, |driver| {
-            volumes.get(driver).map_or(0, |count| i64::from(*count))
-        })
+        self.request_with(resources, volumes, &BTreeMap::new())
     }
 
-    pub fn room(
+    pub fn request_with(
         &self,
         resources: &Resources,
-        volume_limits: &BTreeMap<String, u32>,
+        volumes: &BTreeMap<&str, u32>,
+        counters: &BTreeMap<usize, u32>,
     ) -> ResourceVector {
-        self.amounts(resources, |driver| {
-            volume_limits
-                .get(driver)
-                .map_or(ANY_NUMBER_OF_VOLUMES, |most| i64::from(*most))
-        })
+        let volumes = self.drivers.iter().map(|it| volumes.get(it));
+        let counters = (0..self.counters.len()).map(|it| counters.get(&it));
+        self.amounts(
+            resources,
+            volumes.chain(counters).map(|it| it.copied().unwrap_or(0)),
+        )
     }
 
-    fn amounts(&self, resources: &Resources, volumes: impl Fn(&str) -> i64) -> ResourceVector {
-        let volumes = self.drivers.iter().map(|driver| volumes(driver));
+    /// Returns the room on an empty new node.
+    pub fn room_of_type(&self, instance_type: &InstanceType) -> ResourceVector {
+        let label = |key: &str| instance_type.labels.get(key).map(String::as_str);
+        let counters = self.counters.iter().map(|it| match it.on_new_node {
+            NewNodeAmount::Fixed(amount) => amount,
+            NewNodeAmount::Installed(accelerator) => accelerator.installed(label),
+        });
+        let volumes = self.attachments(&instance_type.volume_limits);
+        self.amounts(&instance_type.allocatable, volumes.chain(counters))
+    }
+
+    /// Returns the room on an existing node. Only the counters have its pods subtracted.
+    pub fn room_of_node(&self, node: &StateNode) -> ResourceVector {
+        let counters = (self.counters.iter()).map(|it| {
+            *it.by_node
+                .get(node.name.as_str())
+                .unwrap_or(&it.on_other_nodes)
+        });
+        let volumes = self.attachments(&node.volume_limits);
+        self.amounts(&node.allocatable, volumes.chain(counters))
+    }
+
+    fn attachments(&self, limits: &BTreeMap<String, u32>) -> impl Iterator<Item = u32> {
+        (self.drivers.iter()).map(|driver| limits.get(*driver).copied().unwrap_or(UNLIMITED))
+    }
+
+    fn amounts(&self, resources: &Resources, counts: impl Iterator<Item = u32>) -> ResourceVector {
         self.resources
             .iter()
             .map(|name| resources.get(name).max(0))
-            .chain(volumes)
+            .chain(counts.map(i64::from))
             .collect()
     }
 }

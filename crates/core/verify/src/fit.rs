@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use joiner_model::{
-    DaemonSet, HostPort, NodePhase, Pod, PodSpec, Resources, Snapshot, StateNode, Storage, Volume,
+    DaemonSet, HostPort, InlineDisk, NodePhase, Pod, PodSpec, Resources, Snapshot, StateNode,
+    Storage, Volume,
 };
 use rustc_hash::FxHashSet;
 
@@ -16,12 +17,22 @@ use crate::{Rule, Violation};
 pub(crate) struct NodeRoom<'a> {
     free: Resources,
     ports: Vec<&'a HostPort>,
+    disks: Vec<&'a InlineDisk>,
     volumes: FxHashSet<Attachment<'a>>,
     volume_limits: Option<&'a BTreeMap<String, u32>>,
 }
 
-/// An attached volume: its CSI driver, and the namespace and name of its claim.
+/// An attached volume: its CSI driver, and the namespace and name of its claim. An inline
+/// disk has no namespace.
 type Attachment<'a> = (&'a str, &'a str, &'a str);
+
+fn inline_attachment(disk: &InlineDisk) -> Option<Attachment<'_>> {
+    Some((disk.driver?, "", &disk.id))
+}
+
+fn disks_conflict(one: &InlineDisk, other: &InlineDisk) -> bool {
+    one.id == other.id && !(one.read_only && other.read_only)
+}
 
 impl<'a> NodeRoom<'a> {
     pub fn new(allocatable: &Resources, volume_limits: &'a BTreeMap<String, u32>) -> Self {
@@ -60,11 +71,11 @@ impl<'a> NodeRoom<'a> {
 
     pub fn take(&mut self, storage: &'a Storage, pod: &'a Pod) {
         self.reserve(&pod.spec);
+        self.disks.extend(&pod.inline_disks);
+        self.volumes
+            .extend(pod.inline_disks.iter().filter_map(inline_attachment));
         for claim in &pod.volume_claims {
-            let driver = storage
-                .mount(&pod.namespace, claim)
-                .ok()
-                .and_then(|mount| mount.volume.driver.as_deref());
+            let driver = storage.driver_of(&pod.namespace, claim);
             self.volumes
                 .extend(driver.map(|driver| (driver, pod.namespace.as_str(), claim.as_str())));
         }
@@ -105,6 +116,7 @@ pub(crate) struct PodLoad<'a> {
     /// Those of the samples that have a node selector or node affinity.
     with_selectors: Vec<&'a Pod>,
     ports: Vec<(&'a Pod, &'a HostPort)>,
+    disks: Vec<(&'a Pod, &'a InlineDisk)>,
     mounts: Vec<(&'a Pod, &'a str, &'a Volume)>,
 }
 
@@ -141,8 +153,18 @@ impl<'a> PodLoad<'a> {
             }
             load.ports
                 .extend(pod.spec.host_ports.iter().map(|port| (pod, port)));
+            let is_taken = |disk: &&InlineDisk| {
+                load.disks
+                    .iter()
+                    .any(|(_, used)| disks_conflict(disk, used))
+            };
+            if let Some(disk) = pod.inline_disks.iter().find(is_taken) {
+                report(Rule::DiskConflict(disk.id.clone()));
+            }
+            load.disks
+                .extend(pod.inline_disks.iter().map(|disk| (pod, disk)));
             for claim in &pod.volume_claims {
-                match storage.mount(&pod.namespace, claim) {
+                match storage.next_mount(pod, claim) {
                     Ok(mount) => load.mounts.push((pod, claim, mount.volume)),
                     Err(problem) => report(Rule::Claim(claim.clone(), problem)),
                 }
@@ -170,6 +192,11 @@ impl<'a> PodLoad<'a> {
         {
             report(pod, Rule::HostPort(port.port));
         }
+        for (pod, disk) in &self.disks {
+            if room.disks.iter().any(|used| disks_conflict(disk, used)) {
+                report(pod, Rule::DiskConflict(disk.id.clone()));
+            }
+        }
         for (pod, claim, _) in self
             .mounts
             .iter()
@@ -189,7 +216,7 @@ impl<'a> PodLoad<'a> {
                 violations.push(Violation::of_node(node.name, rule));
             }
         }
-        if !self.mounts.is_empty() {
+        if !self.mounts.is_empty() || !self.disks.is_empty() {
             self.check_attachments(node, room, violations);
         }
     }
@@ -199,6 +226,11 @@ impl<'a> PodLoad<'a> {
             Some((volume.driver.as_deref()?, pod.namespace.as_str(), *claim))
         });
         let added: FxHashSet<_> = attachments
+            .chain(
+                self.disks
+                    .iter()
+                    .filter_map(|(_, disk)| inline_attachment(disk)),
+            )
             .filter(|attachment| !room.volumes.contains(attachment))
             .collect();
         for (driver, &limit) in room.volume_limits.into_iter().flatten() {

@@ -9,6 +9,7 @@
 //! pods that each distinct selector matches.
 
 mod binding;
+mod claims;
 mod domains;
 mod fit;
 mod new_nodes;
@@ -47,6 +48,7 @@ pub fn check(snapshot: &Snapshot, plan: &Plan) -> Vec<Violation> {
     }
     check_state_nodes(snapshot, &placed, &mut violations);
     let bought = new_nodes::check(snapshot, &plan.nodes, &mut violations);
+    claims::check(snapshot, &placed, &bought, &mut violations);
     let has_anti_affinity = |state_node: &Arc<StateNode>| {
         state_node
             .pods

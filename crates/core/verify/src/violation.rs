@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use joiner_model::{ClaimProblem, Pod, Requirement, Taint, quantity};
+use joiner_model::{ClaimProblem, DeviceProblem, Pod, Requirement, Taint, quantity};
 
 /// A broken rule, with the node and the pod that break it. One pod stands for all that are alike.
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
@@ -127,6 +127,16 @@ pub enum Rule {
     Claim(String, ClaimProblem),
     #[error("the volume of its claim {0} cannot be reached from there")]
     VolumeAffinity(String),
+    #[error("its claim {0} can get no volume there")]
+    NoVolume(String),
+    #[error("cannot share its claim {claim} with pod {pod}")]
+    ClaimInUse { claim: String, pod: String },
+    #[error("another pod there uses {0}")]
+    DiskConflict(String),
+    #[error("its resource claim {0} {1}")]
+    ResourceClaim(String, DeviceProblem),
+    #[error("lacks the free {0} devices that its pods claim")]
+    Devices(&'static str),
     #[error(
         "{count} volumes of {driver} are more than the {limit} that {instance_type} can attach"
     )]

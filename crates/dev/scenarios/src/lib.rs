@@ -13,6 +13,7 @@
 mod pools;
 pub mod random;
 mod sim_ext;
+mod volumes;
 mod workloads;
 
 use std::sync::{Arc, LazyLock};
@@ -22,6 +23,7 @@ use joiner_model::{Catalog, SignedDuration};
 pub use joiner_sim_memory::Sim;
 pub use pools::*;
 pub use sim_ext::SimExt;
+pub use volumes::*;
 pub use workloads::*;
 
 /// The instance families that [`SimExt::new`] sells. They are few, since a debug build plans

@@ -9,7 +9,7 @@ use joiner_engine::Event;
 use joiner_k8s_client::json::{self, NamespacedName};
 use joiner_k8s_client::{Change, Client, Collection, Error, LogOnce, Store};
 use joiner_k8s_manifests::{Decoded, Decoder, RESOURCES, Resource};
-use joiner_model::{CONFIG_MAP, Object, Settings};
+use joiner_model::{CONFIG_MAP, Devices, Object, Settings};
 use serde_json::Value;
 use tokio::sync::{Notify, mpsc};
 use tokio::task::JoinSet;
@@ -22,7 +22,13 @@ const BACKLOG: usize = 256;
 
 /// Karpenter's own RBAC and CRDs may lack these kinds. The controller then goes on as if they had
 /// no objects.
-const OPTIONAL: [&str; 9] = [
+const OPTIONAL: [&str; 15] = [
+    "CSIDriver",
+    "CSIStorageCapacity",
+    "DeviceClass",
+    "ResourceClaim",
+    "ResourceClaimTemplate",
+    "ResourceSlice",
     "ConfigMap",
     "Job",
     "LimitRange",
@@ -106,6 +112,11 @@ impl Watches {
                 "ConfigMap" => collection(resource)
                     .in_namespace(namespace)
                     .named(CONFIG_MAP),
+                _ if settings.ignore_resource_claims
+                    && resource.record.is_some_and(Devices::holds) =>
+                {
+                    continue;
+                }
                 _ => collection(resource),
             };
             let restart = restarts

@@ -3,6 +3,7 @@
 mod bindable;
 mod claim;
 mod class;
+mod devices;
 mod fields;
 mod node;
 mod pod;
@@ -129,6 +130,12 @@ pub fn convert(
         "CapacityBuffer" => policies::capacity_buffer(source),
         "Node" => node::node(source),
         "CSINode" => storage::csi_node(source),
+        "CSIDriver" => storage::csi_driver(source),
+        "CSIStorageCapacity" => storage::capacity(source),
+        "ResourceClaim" => Ok(devices::claim(&source)),
+        "ResourceClaimTemplate" => Ok(devices::template(&source)),
+        "ResourceSlice" => Ok(devices::slice(&source)),
+        "DeviceClass" => Ok(devices::class(&source)),
         "StorageClass" => storage::class(source),
         "PersistentVolume" => storage::volume(source),
         "PersistentVolumeClaim" => storage::claim(source),

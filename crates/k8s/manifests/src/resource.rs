@@ -19,6 +19,7 @@ pub(crate) const KARPENTER: &str = "karpenter.sh";
 pub(crate) const KARPENTER_AWS: &str = "karpenter.k8s.aws";
 pub(crate) const AUTO_MODE: &str = "eks.amazonaws.com";
 const STORAGE: &str = "storage.k8s.io";
+pub(crate) const DEVICES: &str = "resource.k8s.io";
 
 /// The kinds that the controller watches. Of ConfigMaps, only [`joiner_model::CONFIG_MAP`] is read.
 pub const RESOURCES: &[Resource] = &[
@@ -69,6 +70,48 @@ pub const RESOURCES: &[Resource] = &[
         Some(Kind::CapacityBuffer),
     ),
     global("", "v1", "Node", "nodes", Some(Kind::Node)),
+    global(
+        DEVICES,
+        "v1",
+        "DeviceClass",
+        "deviceclasses",
+        Some(Kind::DeviceClass),
+    ),
+    global(
+        DEVICES,
+        "v1",
+        "ResourceSlice",
+        "resourceslices",
+        Some(Kind::ResourceSlice),
+    ),
+    namespaced(
+        DEVICES,
+        "v1",
+        "ResourceClaimTemplate",
+        "resourceclaimtemplates",
+        Some(Kind::ResourceClaimTemplate),
+    ),
+    namespaced(
+        DEVICES,
+        "v1",
+        "ResourceClaim",
+        "resourceclaims",
+        Some(Kind::ResourceClaim),
+    ),
+    global(
+        STORAGE,
+        "v1",
+        "CSIDriver",
+        "csidrivers",
+        Some(Kind::CsiDriver),
+    ),
+    namespaced(
+        STORAGE,
+        "v1",
+        "CSIStorageCapacity",
+        "csistoragecapacities",
+        Some(Kind::StorageCapacity),
+    ),
     global(STORAGE, "v1", "CSINode", "csinodes", Some(Kind::CsiNode)),
     global(
         STORAGE,

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use joiner_model::{
-    DaemonSet, Kind, Labels, Node, NodeClaim, NodeClass, NodePool, Object, ObjectKey, Owner, Pod,
-    Resources, Storage, Timestamp, Workload,
+    DaemonSet, Devices, Kind, Labels, Node, NodeClaim, NodeClass, NodePool, Object, ObjectKey,
+    Owner, Pod, Resources, Storage, Timestamp, Workload,
 };
 
 /// One write to an object, as a watch reports it.
@@ -37,6 +37,7 @@ pub struct SimCluster {
     /// For each namespace and owner, how many of its pods each node has.
     pub(crate) replicas: BTreeMap<(String, Arc<Owner>), BTreeMap<String, u32>>,
     pub(crate) storage: Storage,
+    pub(crate) devices: Devices,
     /// The lowest priority of any pod that has ever been bound. Only a pod above it can preempt.
     pub(crate) lowest_priority: Option<i32>,
     version: u64,
@@ -238,12 +239,7 @@ impl SimCluster {
 
     /// Updates the indexes for a write, and queues it for the watchers.
     fn record(&mut self, change: WatchEvent) {
-        let ObjectKey {
-            kind,
-            namespace,
-            name,
-        } = &change.key;
-        let storage = &mut self.storage;
+        let ObjectKey { kind, name, .. } = &change.key;
         match (&change.new, kind) {
             (_, Kind::Pod) => {
                 if let Some(Object::Pod(pod)) = &change.old {
@@ -262,26 +258,10 @@ impl SimCluster {
                     info.volume_limits.clone_from(limits);
                 }
             }
-            (Some(Object::VolumeClaim { claim, .. }), _) => {
-                storage
-                    .claims
-                    .insert(format!("{namespace}/{name}"), claim.clone());
-            }
-            (None, Kind::VolumeClaim) => {
-                storage.claims.remove(&format!("{namespace}/{name}"));
-            }
-            (Some(Object::Volume { volume, .. }), _) => {
-                storage.volumes.insert(name.clone(), volume.clone());
-            }
-            (None, Kind::Volume) => {
-                storage.volumes.remove(name);
-            }
-            (Some(Object::StorageClass { class, .. }), _) => {
-                storage.classes.insert(name.clone(), class.clone());
-            }
-            (None, Kind::StorageClass) => {
-                storage.classes.remove(name);
-            }
+            (Some(object), kind) if Storage::holds(*kind) => self.storage.insert(object),
+            (None, kind) if Storage::holds(*kind) => self.storage.remove(&change.key),
+            (Some(object), kind) if Devices::holds(*kind) => self.devices.insert(object),
+            (None, kind) if Devices::holds(*kind) => self.devices.remove(&change.key),
             _ => {}
         }
         self.changes.push(change);

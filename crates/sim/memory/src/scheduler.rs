@@ -1,6 +1,7 @@
 //! A stand-in for kube-scheduler with its default profile. It knows nothing of plans, and on
 //! purpose shares no logic with the planner, so that a mistake in one shows up against the other.
 
+mod claims;
 mod filter;
 mod score;
 mod topology;
@@ -11,7 +12,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 pub use filter::{Filters, matches_node_affinity, tolerates};
-use joiner_model::{Kind, Object, ObjectKey, Pod, SignedDuration, Timestamp};
+use joiner_model::{Devices, Kind, Object, ObjectKey, Pod, SignedDuration, Storage, Timestamp};
 
 use crate::cluster::{NodeInfo, SimCluster, WatchEvent, as_pod};
 use crate::time::later;
@@ -73,11 +74,10 @@ impl Scheduler {
                     != (&new.labels, &new.taints, new.cordoned, &new.allocatable);
             }
             _ => {
-                use Kind::{CsiNode, Namespace, Node, StorageClass, Volume, VolumeClaim};
-                self.room_changed |= matches!(
-                    change.key.kind,
-                    Node | CsiNode | Namespace | StorageClass | Volume | VolumeClaim
-                );
+                let kind = change.key.kind;
+                self.room_changed |= matches!(kind, Kind::Node | Kind::CsiNode | Kind::Namespace)
+                    || Storage::holds(kind)
+                    || Devices::holds(kind);
             }
         }
     }

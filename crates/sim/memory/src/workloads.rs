@@ -34,9 +34,8 @@ pub struct WorkloadState {
     template: Arc<PodSpec>,
     /// The owner of new pods, where that is not the workload itself but its ReplicaSet.
     owner: Option<Arc<Owner>>,
-    /// The name and the PersistentVolumeClaims of a sample pod, which new pods' claims are modelled
-    /// on.
-    pub claims: (String, Vec<String>),
+    /// A pod whose claims and inline disks those of new pods are modelled on.
+    pub sample: Option<Arc<Pod>>,
     pub pods: BTreeMap<String, Arc<Pod>>,
     /// The pods of an older revision.
     outdated: BTreeSet<String>,
@@ -145,7 +144,7 @@ impl WorkloadControllers {
             // admission webhooks.
             set.template = pod.spec.clone();
             set.owner = pod.owner.clone();
-            set.claims = (pod.name.clone(), pod.volume_claims.clone());
+            set.sample = Some(Arc::new(Pod::clone(pod)));
         }
         for (key, count) in counts {
             self.edit(&key, |set| set.replicas = set.replicas.min(count));

@@ -10,6 +10,7 @@ mod pods;
 mod stored_deadline;
 mod story;
 mod view;
+mod volumes;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

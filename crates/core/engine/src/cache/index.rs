@@ -32,7 +32,8 @@ use std::sync::Arc;
 
 use joiner_model::cloud::Instance;
 use joiner_model::{
-    Catalog, Kind, Node, NodeClaim, NodeClass, NodePool, Object, ObjectKey, Settings, keys,
+    Catalog, Devices, Kind, Node, NodeClaim, NodeClass, NodePool, Object, ObjectKey, Settings,
+    Storage, keys,
 };
 
 pub(crate) use self::changes::Changes;
@@ -213,14 +214,8 @@ impl Index {
             (Kind::NodeOverlay, _) => self.invalidate_instance_types(),
             (_, Some(Object::Settings(settings))) => self.set_settings(settings),
             (Kind::Settings, _) => self.set_settings(self.flag_settings.clone()),
-            (
-                Kind::DaemonSet
-                | Kind::Namespace
-                | Kind::VolumeClaim
-                | Kind::Volume
-                | Kind::StorageClass,
-                _,
-            ) => {
+            (Kind::DaemonSet | Kind::Namespace, _) => self.changes.supply = true,
+            (kind, _) if Storage::holds(kind) || Devices::holds(kind) => {
                 self.changes.supply = true;
             }
             _ => {}

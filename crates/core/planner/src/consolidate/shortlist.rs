@@ -8,7 +8,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use joiner_model::{
-    InstanceType, NodePool, Offering, PodSpec, PoolSupply, Selector, Snapshot, keys,
+    Accelerator, InstanceType, NodePool, Offering, PodSpec, PoolSupply, Selector, Snapshot, keys,
 };
 
 use crate::problem::{self, Offer};
@@ -68,12 +68,25 @@ impl PodCriteria {
             .filter(|pod| pod.is_movable())
         {
             self.note_spec(&pod.spec);
+            for entry in &pod.resource_claims {
+                for key in Accelerator::LABELS {
+                    note(&mut self.labels, key);
+                }
+                if let Ok(request) = snapshot.devices.next_request(pod, entry) {
+                    self.note_selector(&request.node_selector);
+                }
+            }
+            self.volumes |= !pod.inline_disks.is_empty();
             for mount in pod
                 .volume_claims
                 .iter()
-                .filter_map(|claim| snapshot.storage.mount(&pod.namespace, claim).ok())
+                .filter_map(|claim| snapshot.storage.next_mount(pod, claim).ok())
             {
                 self.volumes = true;
+                if mount.needs_free_volume() || snapshot.storage.needs_capacity(&mount) {
+                    note(&mut self.labels, keys::LOCAL_NVME);
+                    note(&mut self.labels, keys::ZONE);
+                }
                 mount
                     .volume
                     .node_terms

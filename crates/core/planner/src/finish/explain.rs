@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 
 use itertools::Itertools;
-use joiner_model::{Effect, NodePool, PodSpec, Requirement, Selector, Taint, keys, quantity};
+use joiner_model::{Effect, NodePool, PodSpec, Requirement, Selector, Taint, keys};
 
 use crate::place::{AffordableRoom, InstanceTypeOptions, PlacementResult};
 use crate::problem::{
@@ -162,6 +162,9 @@ impl OfferFilter<'_, '_, '_> {
         self.pass(&targets.selected_by_any(&spec.node_terms), |filter| {
             filter.unmet("the pod's node affinity", &spec.node_terms)
         })?;
+        for reach in &self.replica_group.volumes.reaches {
+            self.pass(&reach.targets(targets), |_| reach.why().to_owned())?;
+        }
         for terms in &self.replica_group.volumes.node_terms {
             self.pass(&targets.selected_by_any(terms), |filter| {
                 filter.unmet("the pod's volume", terms)
@@ -297,11 +300,7 @@ impl OfferFilter<'_, '_, '_> {
         self.pass_if(
             |offer| resources::fits(request, &problem.node_shapes.space(offer).room),
             |_| {
-                let describe = |at: usize, amount: i64| match problem.dimensions.name(at) {
-                    Ok(keys::CPU) => format!("{} CPU", quantity::format(keys::CPU, amount)),
-                    Ok(resource) => format!("{} {resource}", quantity::format(resource, amount)),
-                    Err(driver) => format!("{amount} volume attachments of {driver}"),
-                };
+                let describe = |at, amount| problem.dimensions.describe(at, amount);
                 let only_headroom = all
                     .ones()
                     .any(|offer| resources::fits(request, &problem.node_shapes.legal(offer).room));
@@ -364,10 +363,16 @@ impl OfferFilter<'_, '_, '_> {
             |_| {
                 unmet_affinity
                     .map(|(rule, _)| {
+                        let group = &problem.topology.groups[rule.group];
                         format!(
-                            "the pod must share a node with pods matching {}, and no node that \
-                             has one has room",
-                            problem.topology.groups[rule.group].selector()
+                            "the pod must share a node with pods {} {}, and no node that has one \
+                             has room",
+                            if group.is_for_claim() {
+                                "that use its"
+                            } else {
+                                "matching"
+                            },
+                            group.selector()
                         )
                     })
                     .unwrap_or_default()
@@ -386,6 +391,15 @@ impl OfferFilter<'_, '_, '_> {
         };
         let key = topology_key.key;
         let pods = group.selector();
+        if group.is_for_claim() {
+            return if rule.kind == RuleKind::Affinity {
+                format!(
+                    "the volume of its {pods} will be made in a zone where it can launch nothing for the pod"
+                )
+            } else {
+                format!("its {pods} is ReadWriteOncePod, and another pending pod gets it")
+            };
+        }
         if topology_key.domain(self.first()).is_none() {
             return format!(
                 "its nodes lack the label {key}, which the pod's spread or affinity needs"

@@ -12,6 +12,7 @@ use itertools::Itertools;
 use joiner_model::{Requirement, Selector, Snapshot, Toleration, keys};
 use rustc_hash::FxHashMap;
 
+use super::claims::Reach;
 use super::daemons::{DaemonPlacement, NodeShapes};
 use super::preferences::RelaxationLevel;
 use super::replica_groups::ReplicaGroup;
@@ -80,6 +81,7 @@ struct MaskKey<'a> {
     node_terms: &'a [Selector],
     tolerations: &'a [Toleration],
     volumes: Vec<&'a [Selector]>,
+    reaches: Vec<Reach<'a>>,
     node_term: Option<&'a Selector>,
     node_preferences: Vec<&'a Selector>,
     last_resort: bool,
@@ -212,6 +214,7 @@ impl<'b, 'a> ClassBuilder<'b, 'a> {
             node_terms: &replica_group.spec.node_terms,
             tolerations: &replica_group.spec.tolerations,
             volumes: replica_group.volumes.node_terms.clone(),
+            reaches: replica_group.volumes.reaches.clone(),
             node_term: level.node_term,
             node_preferences: level.node_preferences,
             last_resort: level.last_resort,
@@ -272,6 +275,9 @@ impl<'b, 'a> ClassBuilder<'b, 'a> {
             .volumes
             .iter()
             .for_each(|terms| allowed.intersect_with(&targets.selected_by_any(terms)));
+        for reach in &mask_key.reaches {
+            allowed.intersect_with(&reach.targets(targets));
+        }
         mask_key
             .node_preferences
             .iter()

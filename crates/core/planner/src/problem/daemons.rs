@@ -71,10 +71,7 @@ impl NodeShapes {
             });
             let viable = same_type.map(|same_type| node_shapes.viable[same_type.first_offer]);
             if viable.is_none() {
-                let mut room = dimensions.room(
-                    &offer.instance_type.allocatable,
-                    &offer.instance_type.volume_limits,
-                );
+                let mut room = dimensions.room_of_type(offer.instance_type);
                 resources::take(&mut room, &taken[overhead], 1);
                 node_shapes.shapes.push(NodeShape {
                     first_offer: index,

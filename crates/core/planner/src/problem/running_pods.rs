@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use fixedbitset::FixedBitSet;
+use itertools::Itertools;
 use joiner_model::{NodePhase, Pod, PodSpec, Snapshot, StateNode};
 use rustc_hash::FxHashMap;
 
@@ -137,14 +138,14 @@ pub fn free_room(
                     .map(|claim| (&pod.namespace, claim))
             })
             .collect();
-        let mounts = claims
+        let disks = running(state_node).flat_map(|pod| &pod.inline_disks);
+        claims
             .into_iter()
-            .filter_map(|(namespace, claim)| snapshot.storage.mount(namespace, claim).ok());
-        mounts
-            .filter_map(|mount| mount.volume.driver.as_deref())
+            .filter_map(|(namespace, claim)| snapshot.storage.driver_of(namespace, claim))
+            .chain(disks.unique().filter_map(|disk| disk.driver))
             .for_each(|driver| *attached.entry(driver).or_default() += 1);
     }
-    let mut room = dimensions.room(&state_node.allocatable, &state_node.volume_limits);
+    let mut room = dimensions.room_of_node(state_node);
     resources::take(&mut room, &dimensions.request(&used, &attached), 1);
     room
 }

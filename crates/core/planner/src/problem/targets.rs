@@ -17,6 +17,9 @@ use crate::intern::Numbering;
 /// A set of targets, with one bit for each.
 pub type TargetSet = FixedBitSet;
 
+/// A label key, invalid in Kubernetes, that has the same value on every target.
+pub const WHOLE_CLUSTER: &str = "*";
+
 /// The value of one label on every target.
 pub struct LabelColumn {
     pub values: Numbering<String>,
@@ -141,6 +144,9 @@ impl<'a> PlacementTargets<'a> {
             ));
         }
         of_target.extend(of_state_nodes.map(|value| value.map(|value| seen.intern(value))));
+        if key == WHOLE_CLUSTER {
+            of_target.fill(Some(seen.intern(WHOLE_CLUSTER)));
+        }
         let mut values = Numbering::default();
         for value in seen.values() {
             values.intern((*value).to_owned());

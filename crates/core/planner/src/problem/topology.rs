@@ -10,8 +10,9 @@ use fixedbitset::FixedBitSet;
 use joiner_model::{AffinityTerm, PodSpec, Selector, Spread, Toleration, keys};
 use rustc_hash::FxHashMap;
 
+use super::claims::{Shared, Tie, TieScope};
 use super::preferences::RelaxationLevel;
-use super::targets::{LabelColumn, PlacementTargets, TargetSet};
+use super::targets::{LabelColumn, PlacementTargets, TargetSet, WHOLE_CLUSTER};
 use super::topology_groups::{PodQuery, TopologyGroup};
 use crate::hostname_counts::{HostnameCap, HostnameRules};
 use crate::intern::Numbering;
@@ -37,7 +38,7 @@ impl TopologyKey<'_> {
 }
 
 /// What a rule asks with respect to the members of its group. A host port is an anti-affinity.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum RuleKind {
     Spread { max_skew: u32, min_domains: u32 },
     Affinity,
@@ -71,6 +72,7 @@ pub struct Topology<'a> {
     wide_groups: FixedBitSet,
     key_numbers: Numbering<(&'a str, TargetSet)>,
     key_by_scope: FxHashMap<(&'a str, SpreadScope<'a>), usize>,
+    group_by_tie: FxHashMap<(Shared<'a>, TieScope), usize>,
 }
 
 impl<'a> Topology<'a> {
@@ -215,6 +217,37 @@ impl<'a> Topology<'a> {
             topology_key,
             for_spread: false,
         })
+    }
+
+    /// Registers the groups of a pod's ties, and returns its rules on them.
+    pub fn tie_rules(&mut self, targets: &PlacementTargets, ties: &[Tie<'a>]) -> Vec<TopologyRule> {
+        let rule = |tie: &Tie<'a>| {
+            let key = match tie.scope {
+                TieScope::Node => None,
+                TieScope::Zone => Some(keys::ZONE),
+                TieScope::Cluster => Some(WHOLE_CLUSTER),
+            };
+            let topology_key = key.map(|key| {
+                self.topology_key(targets, key, SpreadScope::default(), || targets.all())
+            });
+            let group = self.groups.intern(TopologyGroup::Claim {
+                shared: tie.shared,
+                topology_key,
+            });
+            self.group_by_tie.insert((tie.shared, tie.scope), group);
+            Some(TopologyRule {
+                group,
+                kind: tie.rule?,
+                required: true,
+            })
+        };
+        ties.iter().filter_map(rule).collect()
+    }
+
+    /// Returns the groups that count a pod with these ties, once they are registered.
+    pub fn groups_tied_by(&self, ties: &[Tie<'a>]) -> impl Iterator<Item = usize> {
+        let counted = ties.iter().filter(|tie| tie.is_member);
+        counted.map(|tie| self.group_by_tie[&(tie.shared, tie.scope)])
     }
 
     fn spread_key(

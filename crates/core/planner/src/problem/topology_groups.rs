@@ -8,6 +8,7 @@ use itertools::Itertools;
 use joiner_model::{AffinityTerm, HostPort, Labels, Operator, PodSpec, Requirement, Selector};
 use rustc_hash::FxHashMap;
 
+use super::claims::Shared;
 use crate::intern::Numbering;
 
 /// Selects pods by namespace and labels, as an affinity term or a spread constraint does.
@@ -127,6 +128,11 @@ pub enum TopologyGroup<'a> {
         port: u16,
         address: Option<IpAddr>,
     },
+    /// The pending pods that use one claim, disk or kind of device.
+    Claim {
+        shared: Shared<'a>,
+        topology_key: Option<usize>,
+    },
 }
 
 impl<'a> TopologyGroup<'a> {
@@ -142,6 +148,7 @@ impl<'a> TopologyGroup<'a> {
         match self {
             Self::Pods { topology_key, .. } | Self::Exempt { topology_key, .. } => *topology_key,
             Self::Port { .. } => None,
+            Self::Claim { topology_key, .. } => *topology_key,
         }
     }
 
@@ -163,7 +170,12 @@ impl<'a> TopologyGroup<'a> {
                 .join(" and "),
             Self::Exempt { query, .. } => query.selector.iter().join(" and "),
             Self::Port { protocol, port, .. } => format!("host port {port}/{protocol}"),
+            Self::Claim { shared, .. } => shared.to_string(),
         }
+    }
+
+    pub fn is_for_claim(&self) -> bool {
+        matches!(self, Self::Claim { .. })
     }
 
     pub fn is_for_spread(&self) -> bool {
@@ -228,7 +240,7 @@ impl<'g, 'a> TopologyGroupIndex<'g, 'a> {
             match group {
                 TopologyGroup::Pods { queries, .. } => index.file_matching(number, queries),
                 TopologyGroup::Exempt { query, .. } => index.file_exempt(number, query),
-                TopologyGroup::Port { .. } => {}
+                TopologyGroup::Port { .. } | TopologyGroup::Claim { .. } => {}
             }
         }
         index
@@ -283,7 +295,7 @@ impl<'g, 'a> TopologyGroupIndex<'g, 'a> {
             TopologyGroup::Exempt { wide, query, .. } => {
                 self.contains(*wide, namespace, labels) && !query.matches(namespace, labels)
             }
-            TopologyGroup::Port { .. } => false,
+            TopologyGroup::Port { .. } | TopologyGroup::Claim { .. } => false,
         }
     }
 

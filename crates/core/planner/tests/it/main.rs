@@ -2,13 +2,16 @@
 
 mod cases;
 mod colocation;
+mod devices;
 mod leaving;
 mod optimum;
 mod prices;
 mod priority;
 mod random;
+mod random_claims;
 mod reasons;
 mod replicas;
 mod rules;
 mod support;
 mod tenants;
+mod volumes;

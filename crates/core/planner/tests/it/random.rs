@@ -5,6 +5,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 use joiner_model::*;
 
+use crate::random_claims::with_claims;
 use crate::support::*;
 
 const APPS: [&str; 6] = ["a", "b", "c", "d", "e", "f"];
@@ -210,7 +211,7 @@ impl Generator {
         let volume = Volume {
             driver: Some(keys::EBS_DRIVER.into()),
             node_terms: self.few(2, Self::selector),
-            needs_scheduler: false,
+            ..Volume::default()
         };
         with_volumes(snapshot, self.pick(&[0, 0, 0, 5]), &volume)
     }
@@ -221,7 +222,7 @@ impl Generator {
 fn for_each_cluster(mut test: impl FnMut(u64, &Snapshot) -> Plan) {
     for seed in seeds() {
         let mut generator = Generator(Rng::with_seed(seed));
-        let empty = generator.cluster();
+        let empty = with_claims(seed, generator.cluster());
         let mut running = carried_out(&empty, &test(seed, &empty), NodePhase::Booting);
         for state_node in running.state_nodes.iter_mut().map(Arc::make_mut) {
             state_node.state = generator.pick(&[
@@ -234,7 +235,7 @@ fn for_each_cluster(mut test: impl FnMut(u64, &Snapshot) -> Plan) {
             state_node.pods.retain(|_| !generator.one_in(3));
         }
         running.pending = generator.pods(1);
-        test(seed, &running);
+        test(seed, &with_claims(seed, running));
     }
 }
 

@@ -271,7 +271,7 @@ fn volumes_must_exist_be_in_reach_and_be_few_enough() {
                     Volume {
                         driver: Some(keys::EBS_DRIVER.into()),
                         node_terms: node_terms.clone(),
-                        needs_scheduler: false,
+                        ..Volume::default()
                     },
                 );
             }

@@ -179,7 +179,7 @@ pub(super) fn settings(karpenter: &Installation) -> Vec<MigrationFinding> {
     {
         add(
             Warning,
-            "IGNORE_DRA_REQUESTS is off, and Joiner chooses no node by a dynamic resource claim"
+            "IGNORE_DRA_REQUESTS is off, and Joiner plans only the resource claims for whole NVIDIA and Neuron devices"
                 .to_owned(),
         );
     }

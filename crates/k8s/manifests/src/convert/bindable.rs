@@ -155,7 +155,7 @@ const CLAIM_SPEC: FieldTable = FieldTable {
     safe: "dataSource dataSourceRef resources selector storageClassName \
            volumeAttributesClassName volumeMode volumeName",
     tested: &[("accessModes", |modes| {
-        // `ReadWriteOncePod` is left out, because Joiner does not track who uses a claim.
+        // `ReadWriteOncePod` is left out, because a binding is not checked against other nodes.
         items(modes).all(|mode| {
             matches!(
                 text(mode),
@@ -165,7 +165,7 @@ const CLAIM_SPEC: FieldTable = FieldTable {
     })],
 };
 
-/// `local` and `hostPath` are left out, because plans ignore which node holds such a volume.
+/// `local` and `hostPath` are left out. Such a volume is never on a node that is still landing.
 const VOLUME_SPEC: FieldTable = FieldTable {
     safe: "accessModes capacity claimRef csi mountOptions nfs persistentVolumeReclaimPolicy \
            storageClassName volumeAttributesClassName volumeMode",
@@ -189,8 +189,8 @@ pub fn is_bindable_claim(claim: &Value) -> bool {
     confirmed.is_string() && CLAIM_SPEC.allows(&claim["spec"])
 }
 
-/// Returns whether Joiner may bind a pod that mounts this PersistentVolume. The scheduler applies a
-/// volume's zone and region labels on top of its node affinity, and Joiner does not.
+/// Returns whether Joiner may bind a pod that mounts this PersistentVolume. The scheduler compares a
+/// volume's zone and region labels with the node's by their old or new names, and Joiner does not.
 pub fn is_bindable_volume(volume: &Value) -> bool {
     let has_topology_label = entries(&volume["metadata"]["labels"])
         .any(|(key, _)| matches!(keys::canonical(key), keys::ZONE | keys::REGION));

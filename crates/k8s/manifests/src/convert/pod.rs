@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use joiner_model::{
-    DoNotDisrupt, HostPort, Labels, Owner, Phase, Pod, PodSpec, Requirement, Selector,
-    SignedDuration, keys, parse_duration,
+    DoNotDisrupt, HostPort, InlineDisk, Labels, Owner, Phase, Pod, PodResourceClaim, PodSpec,
+    Requirement, Selector, SignedDuration, VolumeClaim, keys, parse_duration,
 };
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -12,7 +12,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use super::bindable::is_bindable_pod;
 use super::fields::{self, non_empty, required};
 use super::requests::{PodRequests, is_sidecar};
-use super::{Converted, ObjectReader, selector, storage};
+use super::{Converted, ObjectReader, devices, selector, storage};
 use crate::admission::{add_new, system_priority};
 use crate::interner::Interner;
 use crate::problem::{Result, Under, each, fail};
@@ -30,33 +30,39 @@ pub struct PodSpecDraft {
     pub runtime_class: Option<String>,
     pub host_network: bool,
     pub volumes: Volumes,
+    pub resource_claims: Vec<PodResourceClaim>,
 }
 
-/// The volumes of a pod that need a PersistentVolumeClaim.
+/// The volumes of a pod that bear on where it can run.
 #[derive(Debug, Clone, Default)]
 pub struct Volumes {
     /// The claims that every replica mounts.
     shared: Vec<String>,
-    /// The name and storage class of each ephemeral volume.
-    pub ephemeral: Vec<(String, Option<String>)>,
+    /// The name of each ephemeral volume, with the claim that a pod gets for it.
+    pub ephemeral: Vec<(String, VolumeClaim)>,
+    pub inline_disks: Vec<InlineDisk>,
 }
 
 impl Volumes {
-    fn read(volumes: Option<Vec<core::Volume>>) -> Self {
+    fn read(volumes: Option<Vec<core::Volume>>) -> Result<Self> {
         let mut own = Self::default();
-        for volume in volumes.into_iter().flatten() {
+        for (index, volume) in volumes.into_iter().flatten().enumerate() {
+            add_new(&mut own.inline_disks, &storage::inline_disks(&volume));
             if let Some(claim) = volume.persistent_volume_claim {
                 add_new(&mut own.shared, &[claim.claim_name]);
             } else if let Some(template) = volume
                 .ephemeral
                 .and_then(|ephemeral| ephemeral.volume_claim_template)
             {
-                let class =
-                    storage::class_name(&template.metadata.unwrap_or_default(), &template.spec);
-                own.ephemeral.push((volume.name, class));
+                let claim =
+                    storage::claim_spec(&template.metadata.unwrap_or_default(), template.spec)
+                        .under(format_args!(
+                            "volumes[{index}].ephemeral.volumeClaimTemplate"
+                        ))?;
+                own.ephemeral.push((volume.name, claim));
             }
         }
-        own
+        Ok(own)
     }
 
     pub fn claims_of(&self, pod: &str) -> Vec<String> {
@@ -109,6 +115,7 @@ impl PodSpecDraft {
         let host_ports = host_ports(&pod)?;
         let requests = PodRequests::read(&mut pod, status)?;
         let priority_class = non_empty(pod.priority_class_name);
+        let resource_claims = devices::of_pod(pod.resource_claims, status);
         let mut spec = PodSpec {
             node_selector: node_selector(pod.node_selector, pod.os),
             tolerations: selector::tolerations(pod.tolerations)?,
@@ -126,7 +133,7 @@ impl PodSpecDraft {
             other_scheduler: non_empty(pod.scheduler_name)
                 .is_some_and(|name| name != "default-scheduler"),
             gated: pod.scheduling_gates.is_some_and(|gates| !gates.is_empty()),
-            resource_claims: pod.resource_claims.is_some_and(|claims| !claims.is_empty()),
+            resource_claims: !resource_claims.is_empty(),
             do_not_disrupt: do_not_disrupt(&annotations),
             termination_grace: grace(pod.termination_grace_period_seconds),
             deletion_cost: deletion_cost(&annotations),
@@ -140,7 +147,8 @@ impl PodSpecDraft {
             priority_class,
             runtime_class: non_empty(pod.runtime_class_name),
             host_network: pod.host_network == Some(true),
-            volumes: Volumes::read(pod.volumes),
+            volumes: Volumes::read(pod.volumes)?,
+            resource_claims,
         })
     }
 }
@@ -209,6 +217,8 @@ pub fn pod(mut source: ObjectReader) -> Result<Converted> {
     let owner = fields::owner(&metadata);
     let mut draft = PodSpecDraft::read(metadata, spec, Some(&status)).under("spec")?;
     pod.volume_claims = draft.volumes.claims_of(source.name);
+    pod.inline_disks = std::mem::take(&mut draft.volumes.inline_disks);
+    pod.resource_claims = std::mem::take(&mut draft.resource_claims);
     if pod.node_name.is_some()
         && owner
             .as_ref()

@@ -1,26 +1,70 @@
-//! Converts PersistentVolumes and their claims, StorageClasses, CSINodes and VolumeAttachments.
+//! Converts PersistentVolumes and their claims, inline disks, StorageClasses and the CSI kinds.
 
+use std::sync::Arc;
+
+use joiner_model::quantity::{self, QuantityError};
 use joiner_model::{
-    Object, Operator, Requirement, Selector, StorageClass, Volume, VolumeAttachment, VolumeClaim,
-    keys,
+    AccessMode, CsiDriver, InlineDisk, NO_PROVISIONER, Object, Operator, Requirement, Selector,
+    StorageCapacity, StorageClass, Volume, VolumeAttachment, VolumeClaim, VolumeDetails,
+    VolumeRequest, VolumeTraits, keys,
 };
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::storage::v1 as storage;
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use super::bindable::{is_bindable_claim, is_bindable_volume};
-use super::fields::{either, non_empty, required};
+use super::fields::{either, non_empty, owner, required, variant, with_placeholder_hint};
 use super::{Converted, ObjectReader, selector};
-use crate::problem::{Result, Under};
+use crate::admission::add_new;
+use crate::problem::{Result, Under, each, fail};
 
-/// Returns a claim's storage class as written. An empty name asks for no class, and an absent one
-/// for the default.
-pub fn class_name(metadata: &ObjectMeta, spec: &core::PersistentVolumeClaimSpec) -> Option<String> {
-    let annotated = metadata
-        .annotations
-        .as_ref()
-        .and_then(|all| all.get("volume.beta.kubernetes.io/storage-class"));
-    annotated.or(spec.storage_class_name.as_ref()).cloned()
+const CLASS_ANNOTATION: &str = "volume.beta.kubernetes.io/storage-class";
+
+fn annotation<'a>(metadata: &'a ObjectMeta, key: &str) -> Option<&'a String> {
+    metadata.annotations.as_ref()?.get(key)
+}
+
+/// Reads a size. Drivers report a huge one to mean that there is no limit.
+fn bytes(field: &str, size: Option<&Quantity>) -> Result<i64> {
+    match size.map_or(Ok(0), |size| quantity::parse("storage", &size.0)) {
+        Err(QuantityError::TooLarge(_)) => Ok(i64::MAX),
+        parsed => parsed.or_else(|error| fail(field, with_placeholder_hint(error.to_string()))),
+    }
+}
+
+fn access_modes(modes: Option<Vec<String>>) -> Result<Vec<AccessMode>> {
+    each("accessModes", modes, |mode| variant("", &mode))
+}
+
+/// Reads a claim, or a template for one. Its class is as written: an empty name asks for no class,
+/// and an absent one for the default.
+pub fn claim_spec(
+    metadata: &ObjectMeta,
+    spec: core::PersistentVolumeClaimSpec,
+) -> Result<VolumeClaim> {
+    let requests = spec
+        .resources
+        .and_then(|it| it.requests)
+        .unwrap_or_default();
+    let request = VolumeRequest {
+        traits: VolumeTraits {
+            bytes: bytes("spec.resources.requests.storage", requests.get("storage"))?,
+            access_modes: access_modes(spec.access_modes).under("spec")?,
+            block: spec.volume_mode.as_deref() == Some("Block"),
+            attributes_class: non_empty(spec.volume_attributes_class_name),
+        },
+        selector: selector::label_selector(
+            "spec.selector",
+            Some(spec.selector.unwrap_or_default()),
+        )?,
+    };
+    Ok(VolumeClaim {
+        class_name: (annotation(metadata, CLASS_ANNOTATION).cloned()).or(spec.storage_class_name),
+        volume_name: non_empty(spec.volume_name),
+        request: Arc::new(request),
+        ..VolumeClaim::default()
+    })
 }
 
 pub fn claim(mut source: ObjectReader) -> Result<Converted> {
@@ -29,19 +73,24 @@ pub fn claim(mut source: ObjectReader) -> Result<Converted> {
         spec,
         status,
     } = source.parse()?;
-    let spec = spec.unwrap_or_default();
-    let class_name = class_name(&metadata, &spec);
+    let written = claim_spec(&metadata, spec.unwrap_or_default())?;
+    let phase = status.and_then(|status| status.phase);
+    // A manifest's claim has yet to meet the volume controller, so it is taken at its word.
+    let is_judged = source.is_stored() || phase.as_deref() == Some("Pending");
     let claim = VolumeClaim {
         // A manifest's empty name is kept, so that the default class is not put in its place.
-        class_name: if source.is_stored() {
-            non_empty(class_name)
-        } else {
-            class_name
-        },
-        volume_name: non_empty(spec.volume_name),
-        lost: status.is_some_and(|status| status.phase.as_deref() == Some("Lost")),
+        class_name: (written.class_name).filter(|name| !(source.is_stored() && name.is_empty())),
+        selected_node: annotation(&metadata, "volume.kubernetes.io/selected-node").cloned(),
+        owner_pod: owner(&metadata)
+            .filter(|it| it.kind == "Pod")
+            .map(|pod| pod.name),
+        unconfirmed: is_judged
+            && written.volume_name.is_some()
+            && annotation(&metadata, "pv.kubernetes.io/bind-completed").is_none(),
+        lost: phase.as_deref() == Some("Lost"),
         deleting: metadata.deletion_timestamp.is_some(),
         needs_scheduler: !is_bindable_claim(source.object),
+        ..written
     };
     Ok(Converted::Plain(Object::VolumeClaim {
         namespace: source.namespace.to_owned(),
@@ -51,44 +100,118 @@ pub fn claim(mut source: ObjectReader) -> Result<Converted> {
 }
 
 pub fn volume(mut source: ObjectReader) -> Result<Converted> {
-    let core::PersistentVolume { metadata, spec, .. } = source.parse()?;
+    let core::PersistentVolume {
+        metadata,
+        spec,
+        status,
+    } = source.parse()?;
     let spec = required("spec", spec)?;
+    let class_name = (annotation(&metadata, CLASS_ANNOTATION).cloned()).or(spec.storage_class_name);
+    let labels = metadata.labels.unwrap_or_default();
     let mut node_terms =
         selector::node_terms(spec.node_affinity.and_then(|affinity| affinity.required))
             .under("spec.nodeAffinity.required")?;
-    if spec.local.is_some() || spec.host_path.is_some() {
-        // Such a volume goes away with its node, and its pod needs another node all the same.
-        // Karpenter ignores the hostname too.
-        node_terms
-            .iter_mut()
-            .for_each(|term| term.0.retain(|rule| rule.key != keys::HOSTNAME));
+    // Volumes older than node affinity say where they are with labels, which hold on top of it.
+    for (key, values) in &labels {
+        let key = keys::canonical(key);
+        if matches!(key, keys::ZONE | keys::REGION) {
+            let rule = [Requirement::new(key, Operator::In, values.split("__"))];
+            node_terms.resize(node_terms.len().max(1), Selector::default());
+            node_terms
+                .iter_mut()
+                .for_each(|term| add_new(&mut term.0, &rule));
+        }
     }
-    if node_terms.is_empty() {
-        // Volumes older than node affinity say where they are with a label.
-        let zones = metadata
-            .labels
-            .iter()
-            .flatten()
-            .find(|(key, _)| keys::canonical(key) == keys::ZONE);
-        node_terms.extend(zones.map(|(_, zones)| {
-            Selector(vec![Requirement::new(
-                keys::ZONE,
-                Operator::In,
-                zones.split("__"),
-            )])
-        }));
-    }
+    let traits = VolumeTraits {
+        bytes: bytes(
+            "spec.capacity.storage",
+            spec.capacity.unwrap_or_default().get("storage"),
+        )?,
+        access_modes: access_modes(spec.access_modes).under("spec")?,
+        block: spec.volume_mode.as_deref() == Some("Block"),
+        attributes_class: non_empty(spec.volume_attributes_class_name),
+    };
     let in_tree = spec
         .aws_elastic_block_store
         .map(|_| keys::EBS_DRIVER.to_owned());
+    let phase = status.and_then(|status| status.phase);
     let volume = Volume {
         driver: spec.csi.map(|csi| csi.driver).or(in_tree),
         node_terms,
+        details: Arc::new(VolumeDetails {
+            class_name: class_name.unwrap_or_default(),
+            labels,
+            traits,
+        }),
+        claim: spec.claim_ref.map(|claim| {
+            let [namespace, name] = [claim.namespace, claim.name].map(Option::unwrap_or_default);
+            format!("{namespace}/{name}")
+        }),
+        spent: matches!(phase.as_deref(), Some("Released" | "Failed")),
+        deleting: metadata.deletion_timestamp.is_some(),
         needs_scheduler: !is_bindable_volume(source.object),
     };
     Ok(Converted::Plain(Object::Volume {
         name: source.name.to_owned(),
         volume,
+    }))
+}
+
+/// Returns what a pod's volume conflicts by, if it is a disk that kube-scheduler checks for
+/// conflicts. A Ceph image has one entry for each monitor, since one in common is a conflict.
+pub fn inline_disks(volume: &core::Volume) -> Vec<InlineDisk> {
+    let disk = |id, read_only: Option<bool>| InlineDisk {
+        id,
+        read_only: read_only == Some(true),
+        driver: None,
+    };
+    let ebs = volume.aws_elastic_block_store.iter().map(|it| InlineDisk {
+        driver: Some(keys::EBS_DRIVER),
+        ..disk(format!("EBS volume {}", it.volume_id), None)
+    });
+    let gce = (volume.gce_persistent_disk.iter())
+        .map(|it| disk(format!("GCE disk {}", it.pd_name), it.read_only));
+    let iscsi =
+        (volume.iscsi.iter()).map(|it| disk(format!("iSCSI target {}", it.iqn), it.read_only));
+    let rbd = volume.rbd.iter().flat_map(|it| {
+        let pool = it.pool.as_deref().unwrap_or("rbd");
+        let id = move |monitor| format!("RBD image {pool}/{} at {monitor}", it.image);
+        it.monitors
+            .iter()
+            .map(move |monitor| disk(id(monitor), it.read_only))
+    });
+    ebs.chain(gce).chain(iscsi).chain(rbd).collect()
+}
+
+pub fn csi_driver(mut source: ObjectReader) -> Result<Converted> {
+    let storage::CSIDriver { spec, .. } = source.parse()?;
+    Ok(Converted::Plain(Object::CsiDriver {
+        name: source.name.to_owned(),
+        driver: CsiDriver {
+            attaches: spec.attach_required != Some(false),
+            reports_capacity: spec.storage_capacity == Some(true),
+        },
+    }))
+}
+
+pub fn capacity(mut source: ObjectReader) -> Result<Converted> {
+    let reported: storage::CSIStorageCapacity = source.parse()?;
+    let mut nodes = selector::label_selector("nodeTopology", reported.node_topology)?;
+    for rule in &mut nodes.0 {
+        rule.key = keys::canonical(&rule.key).to_owned();
+    }
+    let largest_volume = match &reported.maximum_volume_size {
+        Some(size) => bytes("maximumVolumeSize", Some(size))?,
+        None => bytes("capacity", reported.capacity.as_ref())?,
+    };
+    Ok(Converted::Plain(Object::StorageCapacity {
+        namespace: source.namespace.to_owned(),
+        name: source.name.to_owned(),
+        capacity: StorageCapacity {
+            class_name: reported.storage_class_name,
+            nodes,
+            largest_volume,
+        },
     }))
 }
 
@@ -113,6 +236,8 @@ pub fn class(mut source: ObjectReader) -> Result<Converted> {
     } else {
         provisioner
     };
+    // Only provisioning heeds `allowedTopologies`.
+    let allowed_topologies = allowed_topologies.filter(|_| driver != NO_PROVISIONER);
     let mode = volume_binding_mode.as_deref().unwrap_or("Immediate");
     let class = StorageClass {
         volume: Volume {

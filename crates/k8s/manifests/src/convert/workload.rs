@@ -1,6 +1,6 @@
 //! Converts the kinds that make pods, and the autoscalers that scale them.
 
-use joiner_model::{Effect, Owner, Toleration, Workload, keys};
+use joiner_model::{Effect, Owner, Toleration, VolumeClaim, Workload, keys};
 use k8s_openapi::api::apps::v1 as apps;
 use k8s_openapi::api::autoscaling::v2 as autoscaling;
 use k8s_openapi::api::batch::v1 as batch;
@@ -12,7 +12,7 @@ use serde_json::json;
 use super::fields::{self, count, required};
 use super::{Converted, ObjectReader, PodSpecDraft, storage};
 use crate::admission::add_new;
-use crate::problem::{Result, Under, fail};
+use crate::problem::{Result, Under, each, fail};
 
 /// A workload whose template has not been through admission.
 #[derive(Debug, Default)]
@@ -22,8 +22,8 @@ pub struct WorkloadDraft {
     pub template: PodSpecDraft,
     /// A StatefulSet's `spec.ordinals.start`.
     pub first_ordinal: u32,
-    /// The name and storage class of each of a StatefulSet's `volumeClaimTemplates`.
-    pub claim_templates: Vec<(String, Option<String>)>,
+    /// The name of each of a StatefulSet's `volumeClaimTemplates`, with the claim that it makes.
+    pub claim_templates: Vec<(String, VolumeClaim)>,
 }
 
 /// The target and the bounds of a HorizontalPodAutoscaler.
@@ -143,15 +143,14 @@ pub fn stateful_set(mut source: ObjectReader) -> Result<Converted> {
     let spec = required("spec", spec)?;
     let status = status.unwrap_or_default();
     let claim_template = |claim: core::PersistentVolumeClaim| {
-        let class = storage::class_name(&claim.metadata, &claim.spec.unwrap_or_default());
-        (claim.metadata.name.unwrap_or_default(), class)
+        let made = storage::claim_spec(&claim.metadata, claim.spec.unwrap_or_default())?;
+        Ok((claim.metadata.name.unwrap_or_default(), made))
     };
-    let claim_templates: Vec<_> = spec
-        .volume_claim_templates
-        .into_iter()
-        .flatten()
-        .map(claim_template)
-        .collect();
+    let claim_templates = each(
+        "spec.volumeClaimTemplates",
+        spec.volume_claim_templates,
+        claim_template,
+    )?;
     let replaced: Vec<_> = claim_templates
         .iter()
         .map(|(name, _)| name.as_str())

@@ -4,11 +4,13 @@ use serde_json::Value;
 
 use crate::convert::ObjectId;
 use crate::problem::{Result, fail, has_placeholder, suggestion};
-use crate::resource::{KARPENTER, KARPENTER_AWS};
+use crate::resource::{DEVICES, KARPENTER, KARPENTER_AWS};
 use crate::{InputProblem, Resource};
 
 /// The versions that are read besides the one that the controller watches.
-const OLDER_VERSIONS: [(&str, &str); 7] = [
+const OLDER_VERSIONS: [(&str, &str); 9] = [
+    ("CSIDriver", "v1beta1"),
+    ("CSIStorageCapacity", "v1beta1"),
     ("NodePool", "v1beta1"),
     ("NodeClaim", "v1beta1"),
     ("EC2NodeClass", "v1beta1"),
@@ -57,6 +59,8 @@ pub fn classify(object: &Value) -> Result<Handling> {
     let is_meant =
         |resource: &&Resource| resource.group == group || is_karpenters || !group.contains('.');
     match Resource::named(kind).filter(is_meant) {
+        // Their converters read every version.
+        Some(it) if it.group == DEVICES && group == DEVICES => Ok(Handling::Read(it)),
         Some(it)
             if it.group == group
                 && (it.version == version || OLDER_VERSIONS.contains(&(kind, version))) =>

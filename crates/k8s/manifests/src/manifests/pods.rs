@@ -3,7 +3,9 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use joiner_model::{CapacityBuffer, DaemonSet, IntOrPercent, Object, Owner, Phase, Pod, Workload};
+use joiner_model::{
+    CapacityBuffer, DaemonSet, IntOrPercent, Object, Owner, Phase, Pod, VolumeClaim, Workload,
+};
 
 use super::resolver::Resolver;
 use super::{Entry, MAX_PODS};
@@ -113,6 +115,7 @@ impl Resolver {
             claim_templates,
         } = *entry.record;
         let volumes = std::mem::take(&mut template.volumes);
+        let resource_claims = std::mem::take(&mut template.resource_claims);
         let workload = Workload {
             template: self.admit(&entry.origin, &entry.identity, template),
             ..record
@@ -133,12 +136,12 @@ impl Resolver {
         {
             let mut volume_claims = volumes.claims_of(&name);
             self.imply_claims(namespace, &name, &volumes.ephemeral);
-            for (volume, class) in &claim_templates {
+            for (volume, claim) in &claim_templates {
                 volume_claims.push(format!("{volume}-{name}"));
                 self.implied_claims.push((
                     namespace.clone(),
                     format!("{volume}-{name}"),
-                    class.clone(),
+                    claim.clone(),
                 ));
             }
             pods.push(Arc::new(Pod {
@@ -147,6 +150,8 @@ impl Resolver {
                 spec: Arc::clone(&workload.template),
                 owner: Some(Arc::clone(&owner)),
                 volume_claims,
+                inline_disks: volumes.inline_disks.clone(),
+                resource_claims: resource_claims.clone(),
                 ..Pod::default()
             }));
         }
@@ -158,14 +163,14 @@ impl Resolver {
         &mut self,
         namespace: &str,
         pod: &str,
-        ephemeral: &[(String, Option<String>)],
+        ephemeral: &[(String, VolumeClaim)],
     ) {
-        let claims = ephemeral.iter().map(|(volume, class)| {
-            (
-                namespace.to_owned(),
-                format!("{pod}-{volume}"),
-                class.clone(),
-            )
+        let claims = ephemeral.iter().map(|(volume, claim)| {
+            let owned = VolumeClaim {
+                owner_pod: Some(pod.to_owned()),
+                ..claim.clone()
+            };
+            (namespace.to_owned(), format!("{pod}-{volume}"), owned)
         });
         self.implied_claims.extend(claims);
     }
@@ -214,7 +219,7 @@ impl Resolver {
                 let claims = pod
                     .volume_claims
                     .iter()
-                    .map(|claim| (pod.namespace.clone(), claim.clone(), None));
+                    .map(|claim| (pod.namespace.clone(), claim.clone(), VolumeClaim::default()));
                 self.implied_claims.extend(claims);
                 let pod = Arc::make_mut(&mut pod);
                 pod.node_name = None;

@@ -4,7 +4,9 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use joiner_model::{CapacityBuffer, DaemonSet, Labels, Object, Owner, Pod, PodSpec, Settings};
+use joiner_model::{
+    CapacityBuffer, DaemonSet, Labels, Object, Owner, Pod, PodSpec, Settings, VolumeClaim,
+};
 
 use super::locate::Origin;
 use super::{Diagnostics, Entry, Options};
@@ -24,9 +26,9 @@ pub(super) struct Resolver {
     pub owners: Interner<Owner>,
     pub objects: Vec<Object>,
     pub default_storage_class: Option<String>,
-    /// The namespace, name and storage class of each claim that exists or will, whether or not the
-    /// input shows it.
-    pub implied_claims: Vec<(String, String, Option<String>)>,
+    /// The claims that exist or will, whether or not the input shows them, each with its namespace
+    /// and name.
+    pub implied_claims: Vec<(String, String, VolumeClaim)>,
     /// The kind and name of each missing PriorityClass and RuntimeClass, so that each gets one
     /// warning.
     missing_classes: HashSet<(&'static str, String)>,

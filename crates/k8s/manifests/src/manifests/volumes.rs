@@ -1,9 +1,9 @@
-//! Adds the claims that workloads would make, and the storage that a cluster would have and
-//! manifests leave out.
+//! Adds the claims that workloads would make, and the storage and DeviceClasses that a cluster would
+//! have and manifests leave out.
 
 use std::collections::{BTreeSet, HashSet};
 
-use joiner_model::{Object, StorageClass, Volume, VolumeClaim, keys};
+use joiner_model::{Accelerator, Object, StorageClass, Volume, keys};
 
 use super::resolver::Resolver;
 
@@ -25,12 +25,8 @@ impl Resolver {
                 _ => continue,
             };
         }
-        for (namespace, name, class_name) in std::mem::take(&mut self.implied_claims) {
+        for (namespace, name, claim) in std::mem::take(&mut self.implied_claims) {
             if claims.insert((namespace.clone(), name.clone())) {
-                let claim = VolumeClaim {
-                    class_name,
-                    ..VolumeClaim::default()
-                };
                 self.objects.push(Object::VolumeClaim {
                     namespace,
                     name,
@@ -70,14 +66,34 @@ impl Resolver {
         }
         if !self.options.complete {
             self.assume(missing_volumes, missing_classes);
+            self.assume_device_classes();
+        }
+    }
+
+    /// A driver's chart brings its DeviceClass, so files with claims seldom have one.
+    fn assume_device_classes(&mut self) {
+        let is_claim = |object: &Object| {
+            matches!(
+                object,
+                Object::ResourceClaim { .. } | Object::ResourceClaimTemplate { .. }
+            )
+        };
+        if !self.objects.iter().any(is_claim) {
+            return;
+        }
+        for accelerator in Accelerator::ALL {
+            let name = accelerator.driver().to_owned();
+            let class = Object::DeviceClass { name };
+            if !self.objects.contains(&class) {
+                self.objects.push(class);
+            }
         }
     }
 
     fn assume(&mut self, volumes: BTreeSet<String>, classes: BTreeSet<String>) {
         let volume = || Volume {
             driver: Some(keys::EBS_DRIVER.to_owned()),
-            node_terms: Vec::new(),
-            needs_scheduler: false,
+            ..Volume::default()
         };
         if let Some(first) = volumes.first() {
             let others = if volumes.len() > 1 {

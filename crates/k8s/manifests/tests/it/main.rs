@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod bindable;
+mod claims;
 mod decoder;
 mod files;
 mod pods;

@@ -118,18 +118,7 @@ pub fn class_of<'a>(contents: &'a Contents, pool: &NodePool) -> &'a NodeClass {
 
 pub fn storage(contents: &Contents) -> Storage {
     let mut storage = Storage::default();
-    for object in contents.objects.iter().cloned() {
-        match object {
-            Object::VolumeClaim {
-                namespace,
-                name,
-                claim,
-            } => drop(storage.claims.insert(format!("{namespace}/{name}"), claim)),
-            Object::Volume { name, volume } => drop(storage.volumes.insert(name, volume)),
-            Object::StorageClass { name, class } => drop(storage.classes.insert(name, class)),
-            _ => {}
-        }
-    }
+    contents.objects.iter().for_each(|it| storage.insert(it));
     storage
 }
 

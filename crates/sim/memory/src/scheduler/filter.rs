@@ -1,9 +1,8 @@
 //! kube-scheduler's filter plugins, which decide whether a pod may run on a node.
 
-use std::collections::BTreeSet;
+use joiner_model::{Effect, Labels, Node, Pod, PodSpec, Resources, Selector, Taint, keys};
 
-use joiner_model::{Effect, Labels, Node, Pod, PodSpec, Resources, Selector, Taint, Volume, keys};
-
+use super::claims::ClaimFilter;
 use super::topology::TopologyFilter;
 use crate::cluster::{NodeInfo, SimCluster};
 
@@ -11,23 +10,17 @@ use crate::cluster::{NodeInfo, SimCluster};
 pub struct Filters<'a> {
     cluster: &'a SimCluster,
     pod: &'a Pod,
-    volumes: Vec<&'a Volume>,
+    pub claims: ClaimFilter<'a>,
     topology: TopologyFilter<'a>,
 }
 
 impl<'a> Filters<'a> {
     /// Returns `None` if one of the pod's PersistentVolumeClaims rules out every node.
     pub fn new(cluster: &'a SimCluster, pod: &'a Pod) -> Option<Self> {
-        let volume = |name: &String| Some(cluster.storage.mount(&pod.namespace, name).ok()?.volume);
-        let volumes = pod
-            .volume_claims
-            .iter()
-            .map(volume)
-            .collect::<Option<_>>()?;
         Some(Self {
             cluster,
             pod,
-            volumes,
+            claims: ClaimFilter::new(cluster, pod)?,
             topology: TopologyFilter::new(cluster, pod),
         })
     }
@@ -53,7 +46,7 @@ impl<'a> Filters<'a> {
             || spec.tolerates(&Taint::new(keys::UNSCHEDULABLE_TAINT, Effect::NoSchedule)))
             && tolerates(spec, node)
             && self.kubelet_accepts(info)
-            && self.volumes_fit(info)
+            && self.claims.pass(info)
             && self.topology.allow(&node.labels)
     }
 
@@ -71,31 +64,6 @@ impl<'a> Filters<'a> {
                 .host_ports
                 .iter()
                 .any(|port| taken().any(|other| port.clashes_with(other)))
-    }
-
-    fn volumes_fit(&self, info: &NodeInfo) -> bool {
-        self.volumes.iter().all(|volume| {
-            let limit = volume
-                .driver
-                .as_ref()
-                .and_then(|driver| info.volume_limits.get(driver));
-            any_term(&volume.node_terms, &info.node.labels)
-                && limit.is_none_or(|limit| self.attachments(info, volume) <= *limit as usize)
-        })
-    }
-
-    /// Counts the claims of this volume's driver that the node would hold with the pod on it.
-    fn attachments(&self, info: &NodeInfo, volume: &Volume) -> usize {
-        let pods = info.pods.values().map(|pod| &**pod).chain([self.pod]);
-        let claims =
-            pods.flat_map(|pod| pod.volume_claims.iter().map(|name| (&pod.namespace, name)));
-        let same_driver = |&(namespace, name): &(&String, &String)| {
-            self.cluster
-                .storage
-                .mount(namespace, name)
-                .is_ok_and(|mount| mount.volume.driver == volume.driver)
-        };
-        claims.filter(same_driver).collect::<BTreeSet<_>>().len()
     }
 }
 
@@ -124,6 +92,6 @@ pub fn tolerates(spec: &PodSpec, node: &Node) -> bool {
         .all(|taint| taint.effect == Effect::PreferNoSchedule || spec.tolerates(taint))
 }
 
-fn any_term(terms: &[Selector], labels: &Labels) -> bool {
+pub fn any_term(terms: &[Selector], labels: &Labels) -> bool {
     terms.is_empty() || terms.iter().any(|term| term.matches(labels))
 }

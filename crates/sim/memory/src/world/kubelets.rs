@@ -152,10 +152,12 @@ impl Sim {
             (Some(Object::Node(node)), None) => {
                 self.kubelets.gone.remove(&node.name);
                 self.kubelets.silent.remove(&node.name);
+                self.clean_up_local_volumes(node);
             }
             (Some(Object::Pod(pod)), None) if !pod.volume_claims.is_empty() => {
                 if let Some(node) = &pod.node_name {
                     self.detach_later(node.clone());
+                    self.release_ephemeral_volumes(pod);
                 }
             }
             (Some(Object::NodeClaim(claim)), None) => self.collect_node_of(claim),
@@ -201,6 +203,9 @@ impl Sim {
                 pod.ready = ready && pod.phase == Phase::Running
             });
             self.start_later(&pod);
+        }
+        if ready && old.is_some() {
+            self.discover_local_volumes_later(new);
         }
         if !ready {
             self.delete_if_gone(&new.name);

@@ -1,9 +1,6 @@
 //! The life of a pod in the simulator: it is created, scheduled, started and deleted.
 
-use joiner_model::{
-    Kind, Object, ObjectKey, Phase, Pod, Requirement, Selector, SignedDuration, Volume,
-    VolumeAttachment, VolumeClaim, keys,
-};
+use joiner_model::{Object, ObjectKey, Phase, Pod, SignedDuration};
 
 use super::Sim;
 use crate::cluster::is_ready;
@@ -11,7 +8,6 @@ use crate::scheduler::{Filters, ScheduleResult};
 use crate::time::later;
 use crate::workloads::ApiWrite;
 
-const DETACH: SignedDuration = SignedDuration::from_secs(8);
 /// The characters that Kubernetes uses for `generateName`.
 const NAME_ALPHABET: &[u8] = b"bcdfghjklmnpqrstvwxz2456789";
 
@@ -76,51 +72,15 @@ impl Sim {
         self.cluster.put(Object::Pod(pod.into()));
     }
 
-    /// Gives a new pod the PersistentVolumeClaims of its workload's sample pod. A claim that is
-    /// named after the sample pod is copied, and any other is shared.
-    fn create_claims(&mut self, pod: &mut Pod) {
-        let Some((sample, claims)) = self
-            .workloads
-            .workload_of(pod)
-            .map(|set| set.claims.clone())
-        else {
-            return;
-        };
-        for model in claims {
-            let is_own =
-                model.starts_with(&format!("{sample}-")) || model.ends_with(&format!("-{sample}"));
-            let name = if is_own {
-                model.replacen(&sample, &pod.name, 1)
-            } else {
-                model.clone()
-            };
-            let find = |name: &String| {
-                self.cluster
-                    .storage
-                    .claims
-                    .get(&format!("{}/{name}", pod.namespace))
-            };
-            if let (None, Some(model)) = (find(&name), find(&model)) {
-                let claim = VolumeClaim {
-                    class_name: model.class_name.clone(),
-                    ..VolumeClaim::default()
-                };
-                self.cluster.put(Object::VolumeClaim {
-                    namespace: pod.namespace.clone(),
-                    name: name.clone(),
-                    claim,
-                });
-            }
-            pod.volume_claims.push(name);
-        }
-    }
-
     pub(super) fn bind(&mut self, pod: &Pod, node: &str) {
         let key = ObjectKey::pod(pod);
         let info = self.cluster.node_infos.get(node);
         let admitted = info
             .zip(Filters::new(&self.cluster, pod))
             .is_some_and(|(info, it)| it.kubelet_admits(info));
+        if admitted {
+            self.attach_volumes(pod, node);
+        }
         self.cluster.edit_pod(&key, |pod| {
             pod.node_name = Some(node.to_owned());
             pod.unschedulable = false;
@@ -134,91 +94,7 @@ impl Sim {
         if !admitted {
             return self.cluster.remove(&key);
         }
-        pod.volume_claims
-            .iter()
-            .for_each(|claim| self.attach(&pod.namespace, claim, node));
         self.start_later(pod);
-    }
-
-    /// Attaches a claim's volume to a node. An unbound claim first gets a volume in the node's
-    /// zone.
-    fn attach(&mut self, namespace: &str, claim_name: &str, node: &str) {
-        let storage = &self.cluster.storage;
-        let Some((mount, claim)) = storage
-            .mount(namespace, claim_name)
-            .ok()
-            .zip(storage.claims.get(&format!("{namespace}/{claim_name}")))
-        else {
-            return;
-        };
-        let driver = mount.volume.driver.clone();
-        let mut claim = claim.clone();
-        let bound = mount.bound;
-        let volume_name = claim
-            .volume_name
-            .get_or_insert_with(|| format!("pvc-{namespace}-{claim_name}"))
-            .clone();
-        if !bound {
-            let zone = self
-                .cluster
-                .node(node)
-                .and_then(|node| node.labels.get(keys::ZONE));
-            let node_terms = zone
-                .map(|zone| Selector(vec![Requirement::equals(keys::ZONE, zone)]))
-                .into_iter()
-                .collect();
-            self.cluster.put(Object::Volume {
-                name: volume_name.clone(),
-                volume: Volume {
-                    driver,
-                    node_terms,
-                    needs_scheduler: false,
-                },
-            });
-            self.cluster.put(Object::VolumeClaim {
-                namespace: namespace.into(),
-                name: claim_name.into(),
-                claim,
-            });
-        }
-        let name = format!("{volume_name}-{node}");
-        let attachment = VolumeAttachment {
-            name,
-            node_name: node.to_owned(),
-            volume_name: Some(volume_name),
-        };
-        self.cluster.put(Object::VolumeAttachment(attachment));
-    }
-
-    /// Detaches the volumes that no pod on the node uses any more.
-    pub(super) fn detach_later(&mut self, node: String) {
-        self.after(DETACH, move |sim| {
-            let cluster = &sim.cluster;
-            let mut used = Vec::new();
-            for pod in cluster.pods_on(&node) {
-                let keys = pod
-                    .volume_claims
-                    .iter()
-                    .map(|name| format!("{}/{name}", pod.namespace));
-                used.extend(
-                    keys.filter_map(|key| Some(&cluster.storage.claims.get(&key)?.volume_name)),
-                );
-            }
-            let is_unused = |object: &&Object| match object {
-                Object::VolumeAttachment(it) => {
-                    it.node_name == node && !used.contains(&&it.volume_name)
-                }
-                _ => false,
-            };
-            let unused: Vec<_> = cluster
-                .list(Kind::VolumeAttachment)
-                .filter(is_unused)
-                .map(Object::key)
-                .collect();
-            for key in unused {
-                sim.cluster.remove(&key);
-            }
-        });
     }
 
     /// Has the kubelet act on a pod after `delay`, if the kubelet is still alive and the pod still

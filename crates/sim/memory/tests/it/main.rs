@@ -14,3 +14,4 @@ mod partly_read;
 mod provisioning;
 mod random;
 mod termination;
+mod volumes;

@@ -3,16 +3,17 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use joiner_model::{Kind, Labels, Object, ObjectKey, Storage, VolumeAttachment};
+use joiner_model::{Devices, Kind, Labels, Object, ObjectKey, Storage, VolumeAttachment};
 use rustc_hash::FxHashMap;
 
-/// Objects by key. Namespaces and storage are also kept in the form that snapshots share without
+/// Objects by key. Namespaces, storage and devices are also kept in the form that snapshots share without
 /// copying.
 #[derive(Debug, Default)]
 pub(super) struct ObjectIndex {
     by_key: BTreeMap<ObjectKey, Object>,
     namespaces: Arc<BTreeMap<String, Labels>>,
     storage: Arc<Storage>,
+    devices: Arc<Devices>,
     attachments_by_node: FxHashMap<String, BTreeMap<String, VolumeAttachment>>,
 }
 
@@ -51,6 +52,10 @@ impl ObjectIndex {
         &self.storage
     }
 
+    pub fn devices(&self) -> &Arc<Devices> {
+        &self.devices
+    }
+
     pub fn attachments_on(&self, node: &str) -> impl Iterator<Item = &VolumeAttachment> + use<'_> {
         self.attachments_by_node
             .get(node)
@@ -64,6 +69,15 @@ impl ObjectIndex {
         if let Some(old) = &old {
             self.remove_from_views(old);
         }
+        if Storage::holds(key.kind) {
+            let storage = Arc::make_mut(&mut self.storage);
+            storage.remove(key);
+            object.iter().for_each(|object| storage.insert(object));
+        } else if Devices::holds(key.kind) {
+            let devices = Arc::make_mut(&mut self.devices);
+            devices.remove(key);
+            object.iter().for_each(|object| devices.insert(object));
+        }
         if let Some(object) = object {
             self.add_to_views(&object);
             self.by_key.insert(key.clone(), object);
@@ -75,25 +89,6 @@ impl ObjectIndex {
         match object {
             Object::Namespace { name, labels } => {
                 Arc::make_mut(&mut self.namespaces).insert(name.clone(), labels.clone());
-            }
-            Object::VolumeClaim {
-                namespace,
-                name,
-                claim,
-            } => {
-                Arc::make_mut(&mut self.storage)
-                    .claims
-                    .insert(format!("{namespace}/{name}"), claim.clone());
-            }
-            Object::Volume { name, volume } => {
-                Arc::make_mut(&mut self.storage)
-                    .volumes
-                    .insert(name.clone(), volume.clone());
-            }
-            Object::StorageClass { name, class } => {
-                Arc::make_mut(&mut self.storage)
-                    .classes
-                    .insert(name.clone(), class.clone());
             }
             Object::VolumeAttachment(attachment) => {
                 let on_node = self
@@ -110,19 +105,6 @@ impl ObjectIndex {
         match object {
             Object::Namespace { name, .. } => {
                 Arc::make_mut(&mut self.namespaces).remove(name);
-            }
-            Object::VolumeClaim {
-                namespace, name, ..
-            } => {
-                Arc::make_mut(&mut self.storage)
-                    .claims
-                    .remove(&format!("{namespace}/{name}"));
-            }
-            Object::Volume { name, .. } => {
-                Arc::make_mut(&mut self.storage).volumes.remove(name);
-            }
-            Object::StorageClass { name, .. } => {
-                Arc::make_mut(&mut self.storage).classes.remove(name);
             }
             Object::VolumeAttachment(attachment) => {
                 let on_node = self

@@ -22,6 +22,13 @@ impl PodShape {
     pub fn of(pod: &Pod) -> Self {
         let mut hasher = FxHasher::default();
         (&pod.namespace, &pod.volume_claims).hash(&mut hasher);
+        pod.inline_disks
+            .iter()
+            .for_each(|disk| disk.hash(&mut hasher));
+        // The claim that a template makes has another name for each pod.
+        for claim in &pod.resource_claims {
+            (claim.name(), claim.template.is_some()).hash(&mut hasher);
+        }
         // The API server copies these labels from the node when it binds a pod, which must not
         // change the pod's shape.
         let from_node = [keys::ZONE, keys::REGION];

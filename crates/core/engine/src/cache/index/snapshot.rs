@@ -73,6 +73,7 @@ impl Index {
             daemon_sets: self.daemon_sets().cloned().collect(),
             namespaces: self.objects.namespaces().clone(),
             storage: self.objects.storage().clone(),
+            devices: self.objects.devices().clone(),
             state_nodes,
             ..Snapshot::default()
         }
