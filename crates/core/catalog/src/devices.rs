@@ -1,11 +1,28 @@
 //! An instance type's extended resources, such as GPUs and pod ENIs, its EBS attachment limit, and
 //! what a burstable type charges for CPU.
 
+use std::collections::HashMap;
+use std::sync::LazyLock;
+
 use joiner_model::{Burst, CatalogEntry, ImageFamily, NodeClass, Resources, keys};
 
 use crate::built_in::family;
 
-pub(crate) const POD_ENI: &str = "vpc.amazonaws.com/pod-eni";
+/// The published number of pod ENIs of each instance type.
+static POD_ENIS: LazyLock<HashMap<String, u32>> = LazyLock::new(|| {
+    let lines = include_str!("../data/pod_enis.txt").lines();
+    let families = lines
+        .filter(|line| !line.starts_with('#'))
+        .filter_map(|line| line.split_once(' '));
+    let mut counts = HashMap::new();
+    for (family, sizes) in families {
+        for (size, count) in sizes.split(' ').filter_map(|pair| pair.split_once('=')) {
+            let count = count.parse().expect("the table holds numbers");
+            counts.insert(format!("{family}.{size}"), count);
+        }
+    }
+    counts
+});
 
 pub(crate) fn devices(entry: &CatalogEntry, class: &NodeClass) -> Resources {
     let gpus_of = |maker: &str| {
@@ -39,9 +56,10 @@ pub(crate) fn devices(entry: &CatalogEntry, class: &NodeClass) -> Resources {
             },
         ),
         (
-            POD_ENI,
+            keys::POD_ENI,
             entry
                 .branch_interfaces
+                .or_else(|| POD_ENIS.get(&entry.name).copied())
                 .unwrap_or_else(|| branch_interfaces(entry)),
         ),
         (
@@ -74,8 +92,8 @@ fn neuron_cores(entry: &CatalogEntry) -> u32 {
     entry.accelerator_count.saturating_mul(each)
 }
 
-/// Estimates how many pod ENIs a type has. EC2's API does not give this number, so it is that of
-/// the general-purpose type of the same size.
+/// Estimates how many pod ENIs a type has that is not in [`POD_ENIS`]: as many as the
+/// general-purpose type of the same size.
 fn branch_interfaces(entry: &CatalogEntry) -> u32 {
     if baseline_millicores(&entry.name).is_some() || entry.hypervisor.as_deref() == Some("xen") {
         return 0;

@@ -1,11 +1,9 @@
 //! Discovered capacity: what real nodes have reported, which replaces the estimates for their
 //! instance type.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use joiner_model::{InstanceType, NodeClass, Resources, keys};
-
-use crate::devices::POD_ENI;
 
 /// The resources whose reported amounts are used. Device plugins report theirs late or never, so
 /// those keep their estimates.
@@ -14,7 +12,7 @@ const TRUSTED: [&str; 5] = [
     keys::MEMORY,
     keys::PODS,
     keys::EPHEMERAL_STORAGE,
-    POD_ENI,
+    keys::POD_ENI,
 ];
 
 /// The lowest amounts seen for each node class and instance type. They are dropped when the class's
@@ -30,6 +28,8 @@ struct ClassReports {
     revision: ClassRevision,
     /// The lowest capacity and the lowest allocatable of each instance type.
     by_type: BTreeMap<String, [Resources; 2]>,
+    /// The instance types of which a node was waited for in vain to report pod ENIs.
+    without_pod_enis: BTreeSet<String>,
 }
 
 /// The state of a node class that the reported amounts are valid for.
@@ -69,14 +69,7 @@ impl DiscoveredCapacity {
         capacity: &Resources,
         allocatable: &Resources,
     ) -> bool {
-        let revision = ClassRevision::of(class);
-        let reports = self.by_class.entry(class.name.clone()).or_default();
-        if reports.revision != revision {
-            *reports = ClassReports {
-                revision,
-                by_type: BTreeMap::new(),
-            };
-        }
+        let reports = self.reports_of(class);
         let lowest = reports.by_type.entry(instance_type.to_owned()).or_default();
         let mut changed = false;
         for (lowest, reported) in lowest.iter_mut().zip([capacity, allocatable]) {
@@ -90,6 +83,25 @@ impl DiscoveredCapacity {
             }
         }
         changed
+    }
+
+    /// Records that a node never reported any pod ENI. That holds until another node of its type
+    /// reports some. Returns whether it is news.
+    pub fn record_no_pod_enis(&mut self, class: &NodeClass, instance_type: &str) -> bool {
+        let reports = self.reports_of(class);
+        reports.without_pod_enis.insert(instance_type.to_owned())
+    }
+
+    fn reports_of(&mut self, class: &NodeClass) -> &mut ClassReports {
+        let revision = ClassRevision::of(class);
+        let reports = self.by_class.entry(class.name.clone()).or_default();
+        if reports.revision != revision {
+            *reports = ClassReports {
+                revision,
+                ..ClassReports::default()
+            };
+        }
+        reports
     }
 
     pub fn forget(&mut self, class_name: &str) {
@@ -106,6 +118,10 @@ impl DiscoveredCapacity {
             return;
         };
         for instance_type in types {
+            if reports.without_pod_enis.contains(&instance_type.name) {
+                instance_type.capacity.set(keys::POD_ENI, 0);
+                instance_type.allocatable.set(keys::POD_ENI, 0);
+            }
             if let Some([capacity, allocatable]) = reports.by_type.get(&instance_type.name) {
                 capacity
                     .iter()

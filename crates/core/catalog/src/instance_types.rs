@@ -7,7 +7,7 @@ use joiner_model::{
     NodeOverlay, NodePool, Offering, Reservation, Settings, keys,
 };
 
-use crate::{DiscoveredCapacity, allocatable, devices, labels, overlay};
+use crate::{DiscoveredCapacity, allocatable, architecture, devices, labels, overlay, tenancy};
 
 /// A capacity reservation is already paid for, so it is priced at this share of on-demand. The
 /// price is not zero, so that smaller types still sort first.
@@ -22,6 +22,8 @@ pub struct InstanceTypeInputs<'a> {
     pub observed: &'a DiscoveredCapacity,
     /// The pool matters only if [`crate::depends_on_pool`] says so.
     pub pool: Option<&'a NodePool>,
+    /// Whether the types are bought as Dedicated Instances.
+    pub dedicated: bool,
 }
 
 impl<'a> InstanceTypeInputs<'a> {
@@ -32,6 +34,7 @@ impl<'a> InstanceTypeInputs<'a> {
             overlays: &[],
             observed: &NOTHING,
             pool: None,
+            dedicated: false,
         }
     }
 }
@@ -54,11 +57,16 @@ pub fn instance_types(
         own_disks: class.disks().len(),
         windows_prices,
     };
+    let only_arch = architecture::only_named(class);
     let mut types: Vec<_> = catalog
         .types
         .iter()
+        .filter(|entry| only_arch.is_none_or(|arch| arch == entry.arch))
         .filter_map(|entry| resolver.instance_type(entry))
         .collect();
+    if inputs.dedicated {
+        tenancy::dedicate(&mut types);
+    }
     inputs.observed.correct(class, &mut types);
     if !inputs.overlays.is_empty() {
         overlay::apply(inputs.overlays, &class.name, inputs.pool, &mut types);

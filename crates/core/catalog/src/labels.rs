@@ -72,7 +72,12 @@ fn description(entry: &CatalogEntry) -> impl Iterator<Item = (&'static str, Opti
         ("tenancy", text(Some("default"))),
         ("gpu-name", text(entry.gpu_name.as_deref())),
         ("gpu-manufacturer", text(entry.gpu_manufacturer.as_deref())),
-        ("gpu-count", number(entry.gpu_count)),
+        // EC2 counts a fraction of a GPU as 0. The label must exist even so, because it selects the
+        // image that has the drivers.
+        (
+            "gpu-count",
+            number(entry.gpu_count).or_else(|| text(entry.gpu_name.as_ref().and(Some("0")))),
+        ),
         ("gpu-memory", number(entry.gpu_memory_mib)),
         ("accelerator-name", text(entry.accelerator_name.as_deref())),
         (

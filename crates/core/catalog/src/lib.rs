@@ -5,6 +5,7 @@
 //! one EC2NodeClass, as Karpenter's instance type provider does.
 
 mod allocatable;
+mod architecture;
 mod built_in;
 mod devices;
 mod discovered;
@@ -12,7 +13,9 @@ mod file;
 mod instance_types;
 mod labels;
 mod overlay;
+mod tenancy;
 
+pub use architecture::architecture_note;
 pub use built_in::{DEFAULT_REGION, built_in, region_of_zone, regions, unpriced};
 pub use discovered::DiscoveredCapacity;
 pub use file::{CatalogError, MAX_FILE_BYTES, read, write};

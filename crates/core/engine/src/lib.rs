@@ -55,3 +55,4 @@ pub use metrics::NodeGauges;
 pub use reconcilers::binding::can_bind;
 pub use reconcilers::{disruption, join_failure};
 pub use solve::{Job, JobResult, Strategy, VerifiedPlan};
+pub use static_drift::ca_digest;

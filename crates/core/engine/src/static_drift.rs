@@ -7,9 +7,9 @@
 //! writes hashes under a hash version of its own, on NodeClaims first and on their NodePool and
 //! EC2NodeClass last. Either controller can then take over from the other without replacing nodes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use joiner_model::annotations::ADOPTED;
+use joiner_model::annotations::{ADOPTED, CLUSTER_CA};
 use joiner_model::{
     ConditionType, DriftReason, Labels, NodeClaim, NodeClass, NodePool, ObjectKey, Period, Taint,
     keys,
@@ -56,9 +56,10 @@ pub(crate) struct DesiredSpec<'a> {
     pub spec: LaunchSpec,
     /// This is `spec` as the annotation stores it.
     text: String,
+    cluster_ca: Option<&'a str>,
 }
 
-/// Returns the annotations that a NodeClaim should have and lacks.
+/// The hash annotations of a NodePool or an EC2NodeClass, and the drift that a change of it causes.
 struct Parent {
     hash: &'static str,
     version: &'static str,
@@ -124,6 +125,7 @@ impl<'a> DesiredSpec<'a> {
             class,
             text: serde_json::json!(spec).to_string(),
             spec,
+            cluster_ca: index.settings().cluster_ca.as_deref(),
         })
     }
 
@@ -160,10 +162,15 @@ impl<'a> DesiredSpec<'a> {
 
     /// Returns the annotations that a NodeClaim should have and lacks.
     pub fn missing_on(&self, claim: &NodeClaim) -> Labels {
-        if self.matches(claim) {
-            return Labels::new();
+        // A NodeClaim that names no CA is taken to have the present one.
+        let mut wanted = Labels::new();
+        if !CLUSTER_CA.is_present(&claim.annotations) {
+            wanted.extend(self.cluster_ca.map(|digest| CLUSTER_CA.entry(digest)));
         }
-        let mut wanted = annotations(&self.launched_with(claim));
+        if self.matches(claim) {
+            return wanted;
+        }
+        wanted.extend(annotations(&self.launched_with(claim)));
         if is_adopted(claim) {
             wanted.extend([ADOPTED.entry("")]);
         }
@@ -202,9 +209,25 @@ fn annotations(spec: &LaunchSpec) -> Labels {
 
 /// Returns the annotations for a new NodeClaim of this NodePool.
 pub(crate) fn claim_annotations(index: &Index, pool: &NodePool) -> Labels {
-    DesiredSpec::of(index, pool)
-        .map(|current| annotations(&current.spec))
-        .unwrap_or_default()
+    let Some(desired) = DesiredSpec::of(index, pool) else {
+        return Labels::new();
+    };
+    let mut annotations = annotations(&desired.spec);
+    annotations.extend(desired.cluster_ca.map(|digest| CLUSTER_CA.entry(digest)));
+    annotations
+}
+
+/// Returns the digest of a bundle of certificates in PEM, for [`joiner_model::Settings::cluster_ca`].
+/// It does not depend on their order, their line breaks or the text between them.
+pub fn ca_digest(pem: &str) -> String {
+    let blocks = pem.split("-----BEGIN CERTIFICATE-----").skip(1);
+    let body = |block: &str| -> String {
+        let until_end = block.chars().take_while(|letter| *letter != '-');
+        until_end.filter(|letter| !letter.is_whitespace()).collect()
+    };
+    let certificates: BTreeSet<_> = blocks.map(body).collect();
+    let joined = Vec::from_iter(certificates).join(" ");
+    format!("{:016x}", xxh3_64(joined.as_bytes()))
 }
 
 /// Writes Joiner's hash on each NodePool and EC2NodeClass whose NodeClaims all have their launch
@@ -320,6 +343,18 @@ fn digest(text: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_cas_digest_depends_on_its_certificates_alone() {
+        let pem =
+            |body| format!("-----BEGIN CERTIFICATE-----\n{body}\n-----END CERTIFICATE-----\n");
+        let both = ca_digest(&(pem("QUFB\nQUFB") + &pem("QkJC")));
+        let rewritten = format!("# new\n{}# old\n{}", pem("QkJC"), pem("QUFBQUFB"));
+        assert_eq!(both, ca_digest(&rewritten.replace('\n', "\r\n")));
+        assert_ne!(both, ca_digest(&pem("QkJC")));
+        // A change of this value would replace every node of every cluster that upgrades.
+        assert_eq!(both, "fd01bca053a798fd");
+    }
 
     /// A change of this text would replace every node of every cluster that upgrades.
     #[test]

@@ -25,6 +25,10 @@ pub const LAUNCH_ATTEMPT: VersionedAnnotation = VersionedAnnotation {
 pub const ADOPTED: VersionedAnnotation = VersionedAnnotation {
     key: "joiner.sh/adopted",
 };
+/// On a NodeClaim, the digest of the cluster's CA that its node was given.
+pub const CLUSTER_CA: VersionedAnnotation = VersionedAnnotation {
+    key: "joiner.sh/cluster-ca",
+};
 /// On a deleted NodeClaim whose Node never joined, the time until which its instance is kept for
 /// inspection.
 pub const KEPT_UNTIL: VersionedAnnotation = VersionedAnnotation {

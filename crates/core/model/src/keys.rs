@@ -32,6 +32,8 @@ pub const LOCAL_NVME: &str = "karpenter.k8s.aws/instance-local-nvme";
 pub const GPU_MANUFACTURER: &str = "karpenter.k8s.aws/instance-gpu-manufacturer";
 pub const GPU_COUNT: &str = "karpenter.k8s.aws/instance-gpu-count";
 pub const ACCELERATOR_COUNT: &str = "karpenter.k8s.aws/instance-accelerator-count";
+/// The value is `default` or `dedicated`.
+pub const TENANCY: &str = "karpenter.k8s.aws/instance-tenancy";
 
 pub const DO_NOT_DISRUPT: &str = "karpenter.sh/do-not-disrupt";
 pub const POOL_HASH: &str = "karpenter.sh/nodepool-hash";
@@ -61,6 +63,7 @@ pub const EPHEMERAL_STORAGE: &str = "ephemeral-storage";
 pub const NODES: &str = "nodes";
 pub const NVIDIA_GPU: &str = "nvidia.com/gpu";
 pub const NEURON: &str = "aws.amazon.com/neuron";
+pub const POD_ENI: &str = "vpc.amazonaws.com/pod-eni";
 pub const WINDOWS_ADDRESS: &str = "vpc.amazonaws.com/PrivateIPv4Address";
 
 pub const EBS_DRIVER: &str = "ebs.csi.aws.com";

@@ -1,6 +1,6 @@
 //! The labels that a new node gets: those of its NodePool, its instance type and its offering.
 
-use crate::{InstanceType, Labels, NodePool, PlannedNode, keys};
+use crate::{InstanceType, Labels, NodeClaim, NodePool, PlannedNode, Requirement, keys};
 
 impl NodePool {
     /// Returns the labels that this pool gives a NodeClaim, and so its node.
@@ -18,6 +18,28 @@ impl NodePool {
         );
         labels
     }
+
+    /// Whether the pool's nodes are Dedicated Instances.
+    pub fn is_dedicated(&self) -> bool {
+        is_dedicated(&self.template.labels, &self.template.requirements)
+    }
+}
+
+impl NodeClaim {
+    /// Whether the NodeClaim is for a Dedicated Instance.
+    pub fn is_dedicated(&self) -> bool {
+        is_dedicated(&self.labels, &self.template.requirements)
+    }
+}
+
+/// Dedicated Instances cost more, so they are bought only where shared hardware is ruled out.
+fn is_dedicated(labels: &Labels, requirements: &[Requirement]) -> bool {
+    let rules_out_shared =
+        |rule: &Requirement| rule.key == keys::TENANCY && !rule.accepts(Some("default"));
+    labels
+        .get(keys::TENANCY)
+        .is_some_and(|tenancy| tenancy == "dedicated")
+        || requirements.iter().any(rules_out_shared)
 }
 
 impl PlannedNode {

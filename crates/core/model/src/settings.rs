@@ -20,6 +20,8 @@ pub const ANNOTATION_PREFIX: &str = "joiner.sh/";
 #[derive(Debug, Clone, PartialEq)]
 pub struct Settings {
     pub cluster_name: String,
+    /// The digest of the CA bundle that new nodes are given, where it is known.
+    pub cluster_ca: Option<String>,
     /// In a dry run the controller decides and reports, but changes nothing.
     pub dry_run: bool,
     pub batch_idle: SignedDuration,
@@ -53,6 +55,7 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             cluster_name: String::new(),
+            cluster_ca: None,
             dry_run: false,
             batch_idle: SignedDuration::from_secs(1),
             batch_max: SignedDuration::from_secs(10),

@@ -5,6 +5,7 @@ mod catalog;
 mod cluster;
 mod files;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -70,6 +71,23 @@ pub struct Input {
     pub status: ExitStatus,
 }
 
+/// Names the NodePools that may be planned on an architecture for which they have no image.
+fn architecture_notes(objects: &[Object]) -> Vec<String> {
+    let mut classes = BTreeMap::new();
+    let mut pools = BTreeMap::new();
+    for object in objects {
+        match object {
+            Object::NodeClass(class) => drop(classes.insert(&class.name, class)),
+            Object::NodePool(pool) => drop(pools.insert(&pool.name, pool)),
+            _ => {}
+        }
+    }
+    let notes = pools.values().filter_map(|pool| {
+        joiner_catalog::architecture_note(pool, classes.get(&pool.template.node_class)?)
+    });
+    notes.collect()
+}
+
 impl InputArgs {
     pub fn load(&self) -> Result<Input> {
         self.load_with_raw(|_| false, &[]).map(|(input, _)| input)
@@ -119,6 +137,7 @@ impl InputArgs {
                 .iter()
                 .map(ToString::to_string),
         );
+        notes.extend(architecture_notes(&objects));
         show("note", &notes);
         show("warning", &warnings);
         show("error", &errors);

@@ -73,3 +73,10 @@ pub fn ca_bundle(config: &Config) -> Option<String> {
         ),
     )
 }
+
+/// Returns the digest by which drift tells one CA bundle from another, if the bundle is base64.
+pub fn ca_digest(bundle: &str) -> Option<String> {
+    let unbroken: String = bundle.split_whitespace().collect();
+    let pem = BASE64_STANDARD.decode(unbroken).ok()?;
+    Some(joiner_engine::ca_digest(&String::from_utf8_lossy(&pem)))
+}

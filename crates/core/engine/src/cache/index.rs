@@ -183,8 +183,9 @@ impl Index {
                     .map(str::to_owned),
             );
         }
-        if claim.is_some() {
+        if let Some(claim) = &claim {
             self.state_node_changed(&id);
+            self.learn_absent_pod_enis(claim);
         } else {
             self.changes.supply = true;
         }

@@ -2,3 +2,4 @@
 
 mod cache;
 mod layers;
+mod pod_enis;

@@ -318,11 +318,16 @@ fn what_is_unsupported_blocks_the_switch() {
             all.push(pool);
         }
     };
-    let dedicated = json!([
-        {"key": "karpenter.k8s.aws/instance-tenancy", "operator": "In", "values": ["dedicated"]}
-    ]);
+    let requiring = |label: &str, value: &str| {
+        let key = format!("karpenter.k8s.aws/instance-{label}");
+        another(
+            "/requirements",
+            json!([{"key": key, "operator": "In", "values": [value]}]),
+        )
+    };
+    expect(requiring("tenancy", "dedicated"), 0, &[]);
     expect(
-        another("/requirements", dedicated),
+        requiring("family", "z99"),
         1,
         &["blocker unmet-requirement"],
     );

@@ -129,8 +129,8 @@ fn walk(path: &str, value: &Value, schema: &Value, unknown: &mut Vec<String>) {
     }
 }
 
-/// Reports a requirement that no instance type meets, such as dedicated tenancy, or a label that is
-/// newer than Joiner.
+/// Reports a requirement that no instance type meets, such as one on a label that is newer than
+/// Joiner.
 fn unmet_requirement(index: &Index, pool: &Arc<NodePool>) -> Option<MigrationFinding> {
     let types = index.supply_of(pool).types;
     let about_types = pool

@@ -242,6 +242,7 @@ impl SimCloud {
             overlays: &[],
             observed: &DiscoveredCapacity::default(),
             pool: None,
+            dedicated: false,
         };
         let mut hardware = joiner_catalog::instance_types(&catalog, class, &inputs).pop()?;
         if let Some(real) = self.real_memory.get(name) {

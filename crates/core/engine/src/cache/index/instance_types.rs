@@ -8,15 +8,16 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use joiner_catalog::{DiscoveredCapacity, InstanceTypeInputs};
 use joiner_model::{
-    CapacityType, Catalog, InstanceType, Kind, NodeClaim, NodeClass, NodeOverlay, NodePool, Object,
-    StateNode, keys,
+    CapacityType, Catalog, ConditionType, InstanceType, Kind, NodeClaim, NodeClass, NodeOverlay,
+    NodePool, Object, StateNode, keys,
 };
 use rustc_hash::FxHashMap;
 
 use super::{Index, is_initialized, is_ready};
 
-/// The key is an EC2NodeClass, and also a NodePool if a NodeOverlay treats NodePools differently.
-type TypesByClass = BTreeMap<(String, Option<String>), Arc<InstanceTypes>>;
+/// The key is an EC2NodeClass, a NodePool if a NodeOverlay treats NodePools differently, and whether
+/// the tenancy is dedicated.
+type TypesByClass = BTreeMap<(String, Option<String>, bool), Arc<InstanceTypes>>;
 
 /// The catalogue, and what has been worked out from it.
 #[derive(Debug, Default)]
@@ -97,7 +98,7 @@ impl Index {
     }
 
     /// Lets a node's real capacity correct the estimate for its instance type. Each node is used
-    /// once.
+    /// once, and again when it reports its pod ENIs.
     pub(super) fn learn_capacity_from(&mut self, name: &str) {
         let Some(entry) = self
             .nodes
@@ -152,10 +153,42 @@ impl Index {
         }
     }
 
+    /// Learns that an instance type has no pod ENIs, from a NodeClaim that is given up while its
+    /// Ready node still lacks those that it was launched for. A node gets them some time after it
+    /// is Ready, so their absence means nothing any earlier.
+    pub(super) fn learn_absent_pod_enis(&mut self, claim: &NodeClaim) {
+        let is_given_up =
+            claim.deleted.is_some() || claim.status.conditions.is_false(ConditionType::Initialized);
+        let waited_in_vain = is_given_up
+            && claim.requests.get(keys::POD_ENI) > 0
+            && self.node_of(claim).is_some_and(|node| {
+                is_ready(node) && !is_initialized(node) && node.capacity.get(keys::POD_ENI) == 0
+            });
+        if waited_in_vain
+            && let Some(class) = self.classes.get(&claim.template.node_class)
+            && let Some(instance_type) = claim.labels.get(keys::INSTANCE_TYPE)
+            && (self.instance_types.observed).record_no_pod_enis(class, instance_type)
+        {
+            self.instance_types.observed_revision += 1;
+            self.supply_changed();
+        }
+    }
+
     pub(super) fn types_of_class(
         &self,
         class: &NodeClass,
         pool: Option<&NodePool>,
+        capacities: Capacities,
+    ) -> Arc<InstanceTypes> {
+        let dedicated = pool.is_some_and(NodePool::is_dedicated);
+        self.types_of_tenancy(class, pool, dedicated, capacities)
+    }
+
+    fn types_of_tenancy(
+        &self,
+        class: &NodeClass,
+        pool: Option<&NodePool>,
+        dedicated: bool,
         capacities: Capacities,
     ) -> Arc<InstanceTypes> {
         let InstanceTypeIndex {
@@ -170,7 +203,11 @@ impl Index {
         } else {
             None
         };
-        let key = (class.name.clone(), pool.map(|pool| pool.name.clone()));
+        let key = (
+            class.name.clone(),
+            pool.map(|pool| pool.name.clone()),
+            dedicated,
+        );
         let mut by_class = by_class.lock().unwrap_or_else(PoisonError::into_inner);
         let old = by_class.get(&key);
         if let Some(old) = old
@@ -183,6 +220,7 @@ impl Index {
             overlays: &overlays,
             observed,
             pool,
+            dedicated,
         };
         let list = joiner_catalog::instance_types(catalog, class, &inputs);
         let positions = list
@@ -208,9 +246,10 @@ impl Index {
     /// Returns every instance type that the NodeClaim's EC2NodeClass can launch.
     pub fn types_of_claim(&self, claim: &NodeClaim) -> Option<Arc<InstanceTypes>> {
         let pool = claim.pool().and_then(|pool| self.pool(pool));
-        Some(self.types_of_class(
+        Some(self.types_of_tenancy(
             self.class(&claim.template.node_class)?,
             pool.map(Arc::as_ref),
+            claim.is_dedicated(),
             Capacities::Latest,
         ))
     }

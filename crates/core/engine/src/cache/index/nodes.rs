@@ -206,12 +206,16 @@ impl NodeIndex {
         relink(&mut self.node_by_instance, name, old_id, new_id);
         if let Some(node) = node {
             let same = old.as_ref().filter(|entry| entry.node.uid == node.uid);
+            let pod_enis = |node: &Node| node.capacity.get(keys::POD_ENI);
+            let capacity_learned = same.is_some_and(|entry| {
+                entry.capacity_learned && pod_enis(&entry.node) == pod_enis(&node)
+            });
             let entry = NodeEntry {
                 node,
                 built: BuiltStateNode::default(),
                 departure: same.map_or(Departure::Staying, |entry| entry.departure),
                 draining: same.is_some_and(|entry| entry.draining),
-                capacity_learned: same.is_some_and(|entry| entry.capacity_learned),
+                capacity_learned,
             };
             self.nodes.insert(name.to_owned(), entry);
         }

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use joiner_model::annotations::CLUSTER_CA;
 use joiner_model::{
     CapacityType, ConditionType, DriftReason, Node, NodeClaim, NodeClass, NodePhase, NodePool,
     Requirement, Resources, SignedDuration, keys,
@@ -21,6 +22,7 @@ use crate::time::{later, seconds};
 const UNLISTED_AFTER: SignedDuration = seconds(3600);
 /// A message names at most this many changed fields.
 const FIELDS_NAMED: usize = 3;
+const NEW_CLUSTER_CA: &str = "the cluster's CA has changed since it was launched";
 
 /// The reason and message of the `Drifted` condition.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -102,13 +104,14 @@ impl Evaluator<'_> {
         let instance_type = types
             .zip(claim.labels.get(keys::INSTANCE_TYPE))
             .and_then(|(types, name)| types.get(name));
-        let label = |key: &str| {
-            claim
-                .labels
-                .get(key)
-                .or_else(|| instance_type?.labels.get(key))
-                .map(String::as_str)
+        // A node that does not state its tenancy is on shared hardware, whatever its NodePool buys
+        // now.
+        let own_label = |key: &str| {
+            let shared = (key == keys::TENANCY).then_some("default");
+            claim.labels.get(key).map(String::as_str).or(shared)
         };
+        let label =
+            |key: &str| own_label(key).or_else(|| Some(instance_type?.labels.get(key)?.as_str()));
         // The status of an EC2NodeClass that is not ready may be incomplete, so nothing is compared
         // with it.
         let class = self
@@ -119,13 +122,26 @@ impl Evaluator<'_> {
             .desired
             .get(pool.name.as_str())
             .and_then(|desired| static_drift(claim, desired)))
-        .or_else(|| requirement_drift(pool, label))
+        .or_else(|| self.cluster_ca_drift(claim))
+        // A label that the instance type has gained since the launch can prevent drift, but never
+        // cause it.
+        .or_else(|| requirement_drift(pool, own_label).and(requirement_drift(pool, label)))
         .or_else(|| self.unlisted_type(claim))
-        .or_else(|| image_drift(claim, class?, label))
+        .or_else(|| image_drift(claim, class?, own_label).and(image_drift(claim, class?, label)))
         .or_else(|| self.network_drift(claim, class?))
         .or_else(|| reservation_drift(claim, class?))
         .or_else(|| self.placement_drift(claim, class?))
         .or_else(|| self.unverified_drift(claim, class))
+    }
+
+    /// Only the controller knows the cluster's CA, so a preview goes by what the controller found.
+    fn cluster_ca_drift(&self, claim: &NodeClaim) -> Option<Drift> {
+        let old = CLUSTER_CA.read(&claim.annotations)?;
+        let has_changed = match &self.index.settings().cluster_ca {
+            Some(new) => old != new,
+            None => claim.status.conditions.get(ConditionType::Drifted)?.message == NEW_CLUSTER_CA,
+        };
+        drift(DriftReason::NodeClassDrift, NEW_CLUSTER_CA.to_owned()).filter(|_| has_changed)
     }
 
     /// A placement group that is deleted and created again keeps its name, so only its id shows the

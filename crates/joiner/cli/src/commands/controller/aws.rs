@@ -41,6 +41,13 @@ pub async fn open(
     settings.reserved_capacity = config.settings.gates.reserved_capacity;
     settings.read_only = config.dry_run;
     settings.cluster_ca_bundle = settings.cluster_ca_bundle.or(ca_bundle);
+    // A dry run's kubeconfig may trust other authorities than the controller's pod does.
+    if !config.dry_run {
+        Arc::make_mut(&mut config.settings).cluster_ca = settings
+            .cluster_ca_bundle
+            .as_deref()
+            .and_then(facts::ca_digest);
+    }
     settings.kubernetes_version = Some(
         facts::kubernetes_version(client)
             .await

@@ -476,3 +476,43 @@ fn nodes_on_which_a_new_daemon_set_does_not_fit_are_repacked() {
             .contains("DaemonSet default/scanner does not fit")
     );
 }
+
+#[test]
+fn a_new_cluster_ca_replaces_each_node_once_and_learning_the_first_replaces_none() {
+    let (mut sim, old) = fleet(base());
+    sim.configure(|settings| settings.cluster_ca = Some("first".into()));
+    sim.crash();
+    sim.settle();
+    assert_eq!((sim.node_names(), sim.cloud.launches()), (old.clone(), 6));
+
+    sim.configure(|settings| settings.cluster_ca = Some("second".into()));
+    sim.crash();
+    assert_eq!(
+        first_drift(&mut sim),
+        "NodeClassDrift: the cluster's CA has changed since it was launched"
+    );
+    assert_eq!(roll(&mut sim, &old), 2);
+    sim.settle();
+    assert_eq!((sim.node_names().len(), sim.cloud.launches()), (6, 12));
+}
+
+#[test]
+fn a_pool_that_turns_dedicated_moves_its_pods_to_dedicated_nodes() {
+    let (mut sim, old) = fleet(base());
+    sim.apply(base().require(keys::TENANCY, &["dedicated"]));
+    assert!(first_drift(&mut sim).starts_with("RequirementsDrifted"));
+    roll(&mut sim, &old);
+    sim.apply(
+        deployment("strict", 1)
+            .cpu("100m")
+            .select(keys::TENANCY, "dedicated"),
+    );
+    sim.settle();
+    assert!(sim.all_running(), "{}", sim.describe());
+    assert_eq!(sim.cloud.launches(), 12);
+    assert!(
+        sim.cluster()
+            .nodes()
+            .all(|node| node.labels[keys::TENANCY] == "dedicated")
+    );
+}
