@@ -25,6 +25,15 @@ pub struct DesiredState {
     pub resources: Vec<InfraResource>,
 }
 
+impl DesiredState {
+    /// Returns the tags of a resource that `tool` creates: the user's own, and Joiner's.
+    pub(crate) fn tags_of(&self, tool: &str) -> BTreeMap<String, String> {
+        let mut tags = self.options.tags.clone();
+        tags.extend(self.location.tags_of(tool));
+        tags
+    }
+}
+
 /// Describes the resources that the options ask for. Fails if an option is malformed, or if a role
 /// would be over one of IAM's limits.
 pub fn describe(location: ClusterLocation, options: Options) -> Result<DesiredState, Error> {
@@ -36,6 +45,9 @@ pub fn describe(location: ClusterLocation, options: Options) -> Result<DesiredSt
             InfraPart::ControllerRole => controller_role(&location, &options),
             InfraPart::NodeRoles => node_roles(&location, &options),
         });
+    }
+    if options.has_spot_role() {
+        resources.push(InfraResource::SpotRole);
     }
     for resource in &resources {
         if let InfraResource::Role(role) = resource {
@@ -149,6 +161,7 @@ fn for_pods(
     let role = IamRole {
         name: location.name(suffix),
         trust: policy::pod_trust(location, options, namespace, accounts),
+        permissions_boundary: options.permissions_boundary.clone(),
         ..role
     };
     let mut resources = vec![InfraResource::Role(role)];
@@ -192,7 +205,6 @@ fn node_roles(location: &ClusterLocation, options: &Options) -> Vec<InfraResourc
             },
         ));
     }
-    resources.push(InfraResource::SpotRole);
     resources
 }
 
@@ -229,6 +241,7 @@ fn node_role(location: &ClusterLocation, options: &Options, suffix: &str) -> Iam
             .chain(options.node_policies.iter().cloned())
             .collect(),
         inline_policies,
+        permissions_boundary: options.permissions_boundary.clone(),
     }
 }
 

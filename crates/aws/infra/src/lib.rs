@@ -5,6 +5,7 @@
 
 mod describe;
 mod location;
+mod oidc;
 mod options;
 mod plan;
 mod policy;
@@ -13,6 +14,7 @@ mod resource;
 
 pub use describe::{DesiredState, describe};
 pub use location::{ClusterLocation, ResourceScope, partition};
+pub use oidc::OidcProvider;
 pub use options::{Error, InfraPart, Options, PodCredentials};
 pub use plan::{ExistingResource, FieldDifference, InfraPlan, ResourceAction, ResourceChange};
 pub use resource::*;

@@ -163,8 +163,8 @@ impl ClusterLocation {
                 .node_role_arns
                 .extend([LINUX_NODE, WINDOWS_NODE].map(|suffix| self.role_arn(suffix)));
             scope.pod_role_arns.push(self.role_arn(AGENT));
-            scope.spot_role = true;
         }
+        scope.spot_role = options.has_spot_role();
         scope
     }
 }

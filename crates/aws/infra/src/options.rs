@@ -1,13 +1,16 @@
 //! The user's choices for `joiner infra`, and their validation.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+
+/// AWS allows 50 tags on a resource, and two are Joiner's.
+const MAX_TAGS: usize = 48;
 
 /// A group of resources that `--only` can select.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum InfraPart {
     Queue,
     ControllerRole,
-    /// The node roles, with the agent's role and the service-linked role for spot.
+    /// The node roles, with the agent's role.
     NodeRoles,
 }
 
@@ -50,6 +53,10 @@ pub struct Options {
     pub node_policies: Vec<String>,
     /// Further log groups that the agent may write. A `*` stands for any text.
     pub log_groups: Vec<String>,
+    /// The user's own tags, for every resource but the service-linked role.
+    pub tags: BTreeMap<String, String>,
+    /// The ARN of the permissions boundary of every role but the service-linked one.
+    pub permissions_boundary: Option<String>,
 }
 
 impl Default for Options {
@@ -69,6 +76,8 @@ impl Default for Options {
             controller_policies: Vec::new(),
             node_policies: Vec::new(),
             log_groups: Vec::new(),
+            tags: BTreeMap::new(),
+            permissions_boundary: None,
         }
     }
 }
@@ -89,6 +98,8 @@ pub enum Error {
     NoIssuer,
     #[error("the controller and the agent cannot share the service account {0:?}")]
     SharedAccount(String),
+    #[error("--tag gives {0} tags, and AWS allows {MAX_TAGS} beside Joiner's own")]
+    TooManyTags(usize),
     #[error("the role {role} would have {found} {what}, and IAM allows {limit}")]
     OverLimit {
         role: String,
@@ -162,8 +173,12 @@ impl Options {
             )?;
         }
         for (flag, arns) in [
-            ("--controller-policy", &self.controller_policies),
-            ("--node-policy", &self.node_policies),
+            ("--controller-policy", self.controller_policies.as_slice()),
+            ("--node-policy", self.node_policies.as_slice()),
+            (
+                "--permissions-boundary",
+                self.permissions_boundary.as_slice(),
+            ),
         ] {
             for arn in arns {
                 let is_arn = arn.starts_with("arn:")
@@ -180,7 +195,46 @@ impl Options {
                 "the name of a log group",
             )?;
         }
+        self.check_tags()?;
         self.check_identity()
+    }
+
+    /// Applies IAM's rules for tags, which are the strictest of the four services.
+    fn check_tags(&self) -> Result<(), Error> {
+        let is_text = |text: &str, longest| {
+            text.chars().count() <= longest
+                && text
+                    .chars()
+                    .all(|c| c.is_alphanumeric() || " _.:/=+-@".contains(c))
+        };
+        let mut keys = BTreeSet::new();
+        for (key, value) in &self.tags {
+            let tag = format!("{key}={value}");
+            require(
+                !key.is_empty() && is_text(key, 128) && is_text(value, 256),
+                "--tag",
+                &tag,
+                "a key of 1 to 128 and a value of up to 256 letters, digits, spaces or _.:/=+-@",
+            )?;
+            let key = key.to_lowercase();
+            let is_free = !key.starts_with("aws:") && !key.starts_with("joiner.sh/");
+            require(
+                is_free,
+                "--tag",
+                &tag,
+                "allowed: the prefixes aws: and joiner.sh/ are reserved",
+            )?;
+            require(
+                keys.insert(key),
+                "--tag",
+                &tag,
+                "unique: IAM ignores the case of keys",
+            )?;
+        }
+        if self.tags.len() > MAX_TAGS {
+            return Err(Error::TooManyTags(self.tags.len()));
+        }
+        Ok(())
     }
 
     fn check_identity(&self) -> Result<(), Error> {
@@ -216,6 +270,13 @@ impl Options {
         names
             .flat_map(|name| suffixes.iter().map(move |suffix| format!("{name}{suffix}")))
             .collect()
+    }
+
+    /// Whether the service-linked role for spot is wanted. It comes with the node roles, or with the
+    /// controller's on a self-managed cluster, whose installer makes node roles but not this one.
+    pub(crate) fn has_spot_role(&self) -> bool {
+        self.parts.contains(&InfraPart::NodeRoles)
+            || (self.self_managed && self.parts.contains(&InfraPart::ControllerRole))
     }
 
     /// Whether any of the chosen parts is a role for pods.

@@ -16,6 +16,8 @@ pub struct ExistingResource {
     /// The identifier that AWS's API takes where that is not the name: a queue's URL, or an
     /// association's id.
     pub handle: String,
+    /// The ARN by which a rule, an access entry or an association is tagged.
+    pub arn: String,
     /// The instance profiles that hold a role.
     pub profiles: Vec<String>,
 }
@@ -26,6 +28,7 @@ impl ExistingResource {
             resource,
             tags,
             handle: String::new(),
+            arn: String::new(),
             profiles: Vec::new(),
         }
     }
@@ -71,13 +74,17 @@ pub struct ResourceChange {
     pub wanted: Option<InfraResource>,
     #[serde(skip)]
     pub found: Option<ExistingResource>,
+    /// The tags that the resource must have. Any others stay.
+    #[serde(skip)]
+    pub tags: BTreeMap<String, String>,
 }
 
 /// The changes that `joiner infra apply` or `destroy` would make, in order.
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 pub struct InfraPlan {
     pub changes: Vec<ResourceChange>,
-    /// Notes on resources that have one of Joiner's names but not its tags, and are left alone.
+    /// Notes on what is left alone, such as resources that have one of Joiner's names but not its
+    /// tags.
     pub notes: Vec<String>,
 }
 
@@ -110,12 +117,10 @@ impl InfraPlan {
                     |found| matches!(&found.resource, InfraResource::Role(own) if own.name == role),
                 )
             };
-            plan.reconcile(
-                location,
-                wanted,
-                existing,
-                wanted.role().is_some_and(is_new),
-            );
+            plan.reconcile(desired, wanted, existing, wanted.role().is_some_and(is_new));
+        }
+        for change in &mut plan.changes {
+            change.tags = desired.tags_of("joiner");
         }
         plan
     }
@@ -165,11 +170,12 @@ impl InfraPlan {
 
     fn reconcile(
         &mut self,
-        location: &ClusterLocation,
+        desired: &DesiredState,
         wanted: &InfraResource,
         found: Option<&ExistingResource>,
         role_is_new: bool,
     ) {
+        let location = &desired.location;
         let Some(found) = found else {
             self.changes.push(ResourceChange::new(
                 ResourceAction::Create,
@@ -179,13 +185,18 @@ impl InfraPlan {
             ));
             return;
         };
-        let action = if wanted.role().is_some() {
-            ResourceAction::Replace
-        } else {
-            ResourceAction::Update
-        };
-        let mut change = ResourceChange::new(action, wanted, Some(wanted), Some(found));
+        let mut change =
+            ResourceChange::new(ResourceAction::Update, wanted, Some(wanted), Some(found));
         change.differences = differences(&found.resource, wanted);
+        // Of what is tied to a role, only the tags can be updated.
+        if wanted.role().is_some() && (role_is_new || !change.differences.is_empty()) {
+            change.action = ResourceAction::Replace;
+        }
+        if *wanted != InfraResource::SpotRole {
+            change
+                .differences
+                .extend(tag_differences(&found.tags, &desired.options.tags));
+        }
         if change.differences.is_empty() && !role_is_new {
             if !found.is_ours(location) && *wanted != InfraResource::SpotRole {
                 self.note_foreign(found);
@@ -223,8 +234,24 @@ impl ResourceChange {
             blocked: None,
             wanted: wanted.cloned(),
             found: found.cloned(),
+            tags: BTreeMap::new(),
         }
     }
+}
+
+/// Lists the wanted tags that a resource lacks. Other tools may tag it too, so no tag is one too many.
+fn tag_differences(
+    found: &BTreeMap<String, String>,
+    wanted: &BTreeMap<String, String>,
+) -> impl Iterator<Item = FieldDifference> {
+    let lacking = wanted
+        .iter()
+        .filter(|(key, value)| found.get(*key) != Some(value));
+    lacking.map(|(key, value)| FieldDifference {
+        field: format!("tags.{key}"),
+        found: found.get(key).cloned(),
+        wanted: Some(value.clone()),
+    })
 }
 
 fn differences(found: &InfraResource, wanted: &InfraResource) -> Vec<FieldDifference> {
@@ -248,7 +275,8 @@ fn differences(found: &InfraResource, wanted: &InfraResource) -> Vec<FieldDiffer
     let difference = |field: &String| {
         let found = found.get(field).unwrap_or(&none);
         let wanted = wanted.get(field).unwrap_or(&none);
-        if found == wanted {
+        // A boundary that nobody asked Joiner for is an administrator's, and must stay.
+        if found == wanted || (field == "permissionsBoundary" && wanted.is_empty()) {
             return None;
         }
         Some(FieldDifference {

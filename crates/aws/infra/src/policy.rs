@@ -4,7 +4,7 @@
 use serde_json::{Value, json};
 
 use crate::location::{LINUX_NODE, WINDOWS_NODE};
-use crate::{ClusterLocation, Options, PodCredentials};
+use crate::{ClusterLocation, OidcProvider, Options, PodCredentials, oidc};
 
 const HAS_POOL: &str = "karpenter.sh/nodepool";
 const HAS_CLASS: &str = "karpenter.k8s.aws/ec2nodeclass";
@@ -120,14 +120,11 @@ pub fn pod_trust(
             )
         }
         PodCredentials::Irsa(url) => {
-            let issuer = url.trim_start_matches("https://").trim_end_matches('/');
+            let issuer = oidc::issuer(url);
             let subject = any_of(&format!("system:serviceaccount:{namespace}:"));
-            // kOps gives its tokens the second audience.
-            let audiences =
-                &["sts.amazonaws.com", "amazonaws.com"][..if options.self_managed { 2 } else { 1 }];
-            let provider = location.arn("iam", &format!("oidc-provider/{issuer}"));
+            let OidcProvider { arn, audiences } = OidcProvider::new(location, options, url);
             trust(
-                json!({"Federated": provider}),
+                json!({"Federated": arn}),
                 &["sts:AssumeRoleWithWebIdentity"],
             )
             .when("StringEquals", &format!("{issuer}:sub"), subject)

@@ -62,6 +62,8 @@ pub struct IamRole {
     pub managed_policies: BTreeSet<String>,
     /// The inline policies, by their names.
     pub inline_policies: BTreeMap<String, Value>,
+    /// The ARN of the permissions boundary. Where none is wanted, any that the role has stays.
+    pub permissions_boundary: Option<String>,
 }
 
 /// An EKS access entry, which lets a role's instances join as nodes.

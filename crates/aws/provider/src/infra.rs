@@ -25,6 +25,8 @@ pub(crate) use role::decode_policy;
 use crate::error::{Result, failed, invalid};
 use crate::session::{Session, concerning, during};
 
+type Tags = BTreeMap<String, String>;
+
 /// The clients with which `joiner infra` reads and changes one cluster's resources.
 pub struct Account {
     pub location: ClusterLocation,
@@ -145,7 +147,10 @@ impl Account {
         }
         for change in &plan.changes {
             let result = match (&change.wanted, &change.found) {
-                (Some(wanted), found) => self.put(wanted, found.as_ref()).await,
+                (Some(wanted), Some(found)) if change.action == ResourceAction::Update => {
+                    self.update(wanted, found, &change.tags).await
+                }
+                (Some(wanted), _) => self.create(wanted, &change.tags).await,
                 (None, Some(found)) => self.delete(found).await,
                 (None, None) => Ok(()),
             };
@@ -155,23 +160,53 @@ impl Account {
         Ok(())
     }
 
-    async fn put(&self, wanted: &InfraResource, found: Option<&ExistingResource>) -> Result<()> {
-        match (wanted, found.map(|found| &found.resource)) {
+    async fn create(&self, wanted: &InfraResource, tags: &Tags) -> Result<()> {
+        match wanted {
+            InfraResource::Queue(queue) => self.put_queue(queue, None, tags).await,
+            InfraResource::Rule(rule) => self.put_rule(rule, None, tags).await,
+            InfraResource::Role(role) => self.create_role(role, tags).await,
+            InfraResource::AccessEntry(entry) => self.create_access_entry(entry, tags).await,
+            InfraResource::PodIdentity(identity) => self.create_pod_identity(identity, tags).await,
+            InfraResource::SpotRole => self.create_spot_role().await,
+        }
+    }
+
+    async fn update(
+        &self,
+        wanted: &InfraResource,
+        found: &ExistingResource,
+        tags: &Tags,
+    ) -> Result<()> {
+        if tags
+            .iter()
+            .any(|(key, value)| found.tags.get(key) != Some(value))
+        {
+            self.tag(found, tags).await?;
+        }
+        match (wanted, &found.resource) {
             (InfraResource::Queue(queue), _) => {
-                self.put_queue(queue, found.map(|found| found.handle.as_str()))
-                    .await
+                self.put_queue(queue, Some(&found.handle), tags).await
             }
-            (InfraResource::Rule(rule), Some(InfraResource::Rule(old))) => {
-                self.put_rule(rule, Some(old)).await
+            (InfraResource::Rule(rule), InfraResource::Rule(old)) => {
+                self.put_rule(rule, Some(old), tags).await
             }
-            (InfraResource::Rule(rule), _) => self.put_rule(rule, None).await,
-            (InfraResource::Role(role), Some(InfraResource::Role(old))) => {
+            (InfraResource::Role(role), InfraResource::Role(old)) => {
                 self.update_role(role, old).await
             }
-            (InfraResource::Role(role), _) => self.create_role(role).await,
-            (InfraResource::AccessEntry(entry), _) => self.create_access_entry(entry).await,
-            (InfraResource::PodIdentity(identity), _) => self.create_pod_identity(identity).await,
-            (InfraResource::SpotRole, _) => self.create_spot_role().await,
+            // The other kinds are replaced if more than their tags differ.
+            _ => Ok(()),
+        }
+    }
+
+    async fn tag(&self, found: &ExistingResource, tags: &Tags) -> Result<()> {
+        match &found.resource {
+            InfraResource::Queue(_) => self.tag_queue(&found.handle, tags).await,
+            InfraResource::Rule(_) => self.tag_rule(&found.arn, tags).await,
+            InfraResource::Role(role) => self.tag_role(&role.name, tags).await,
+            InfraResource::AccessEntry(_) | InfraResource::PodIdentity(_) => {
+                self.tag_in_eks(&found.arn, tags).await
+            }
+            InfraResource::SpotRole => Ok(()),
         }
     }
 
@@ -186,13 +221,13 @@ impl Account {
         };
         crate::error::optional(result).map(drop)
     }
-
-    fn tag_map(&self) -> Option<HashMap<String, String>> {
-        Some(self.location.tags().into_iter().collect())
-    }
 }
 
-fn tags_of(tags: Option<HashMap<String, String>>) -> BTreeMap<String, String> {
+fn tag_map(tags: &Tags) -> Option<HashMap<String, String>> {
+    Some(tags.clone().into_iter().collect())
+}
+
+fn tags_of(tags: Option<HashMap<String, String>>) -> Tags {
     tags.into_iter().flatten().collect()
 }
 

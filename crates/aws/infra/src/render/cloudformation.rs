@@ -68,12 +68,15 @@ fn add(desired: &DesiredState, resource: &InfraResource, template: &mut Value) {
                 .inline_policies
                 .iter()
                 .map(|(name, policy)| json!({"PolicyName": name, "PolicyDocument": policy}));
-            let properties = json!({
+            let mut properties = json!({
                 "RoleName": role.name,
                 "AssumeRolePolicyDocument": role.trust,
                 "ManagedPolicyArns": role.managed_policies,
                 "Policies": inline.collect::<Vec<_>>(),
             });
+            if let Some(arn) = &role.permissions_boundary {
+                properties["PermissionsBoundary"] = json!(arn);
+            }
             ("IAM::Role", properties)
         }
         InfraResource::AccessEntry(entry) => (
@@ -91,7 +94,7 @@ fn add(desired: &DesiredState, resource: &InfraResource, template: &mut Value) {
         }
         InfraResource::SpotRole => return add_spot_role(template),
     };
-    let tags = desired.location.tags_of("cloudformation").into_iter();
+    let tags = desired.tags_of("cloudformation").into_iter();
     properties["Tags"] = tags
         .map(|(key, value)| json!({"Key": key, "Value": value}))
         .collect();

@@ -82,10 +82,7 @@ impl TerraformFile<'_> {
     }
 
     fn tagged(&mut self, kind: &str, suffix: &str, mut attributes: Attributes) -> String {
-        attributes.push((
-            "tags",
-            literal(json!(self.desired.location.tags_of("terraform"))),
-        ));
+        attributes.push(("tags", literal(json!(self.desired.tags_of("terraform")))));
         self.resource(kind, suffix, attributes)
     }
 
@@ -163,10 +160,12 @@ impl TerraformFile<'_> {
     }
 
     fn role(&mut self, suffix: &str, role: &IamRole) {
-        let attributes = vec![
+        let mut attributes = vec![
             ("name", literal(&*role.name)),
             ("assume_role_policy", encoded(&role.trust)),
         ];
+        let boundary = role.permissions_boundary.as_deref();
+        attributes.extend(boundary.map(|arn| ("permissions_boundary", literal(arn))));
         let owner = (
             "role",
             format!("{}.name", self.tagged("iam_role", suffix, attributes)),

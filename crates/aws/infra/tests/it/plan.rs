@@ -163,3 +163,30 @@ fn an_association_of_a_part_that_was_not_chosen_stays() {
     );
     assert_eq!(InfraPlan::to_apply(&nodes, &found), InfraPlan::default());
 }
+
+#[test]
+fn a_new_tag_replaces_nothing_and_no_tag_or_boundary_is_ever_removed() {
+    let options = Options {
+        tags: [("team".to_owned(), "infra".to_owned())].into(),
+        permissions_boundary: Some("arn:aws:iam::012345678901:policy/boundary".into()),
+        ..Options::default()
+    };
+    let governed = described("demo", "us-east-1", options);
+    let plan = InfraPlan::to_apply(&governed, &applied(&demo()));
+    assert_eq!(plan.changes.len(), governed.resources.len() - 1);
+    for change in &plan.changes {
+        let fields = Vec::from_iter(change.differences.iter().map(|it| it.field.as_str()));
+        let expected = &["permissionsBoundary", "tags.team"][usize::from(change.kind != "role")..];
+        assert_eq!(
+            (change.action, fields.as_slice()),
+            (ResourceAction::Update, expected)
+        );
+    }
+
+    let mut found = applied(&governed);
+    for found in &mut found {
+        found.tags.extend(governed.options.tags.clone());
+    }
+    assert_eq!(InfraPlan::to_apply(&governed, &found).changes, []);
+    assert_eq!(InfraPlan::to_apply(&demo(), &found).changes, []);
+}

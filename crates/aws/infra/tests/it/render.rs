@@ -18,6 +18,8 @@ fn cases() -> [(&'static str, DesiredState); 4] {
         aws_auth: true,
         ipv6: true,
         node_policies: vec!["arn:aws-us-gov:iam::012345678901:policy/volumes".into()],
+        tags: [("cost center".to_owned(), "r+d/42".to_owned())].into(),
+        permissions_boundary: Some("arn:aws-us-gov:iam::012345678901:policy/boundary".into()),
         log_groups: vec!["/audit".into(), "/teams/*".into()],
         ..Options::default()
     };

@@ -4,7 +4,7 @@
 use aws_sdk_eks::types::AuthenticationMode;
 use joiner_aws_infra::{AccessEntry, ExistingResource, InfraResource, PodIdentity};
 
-use super::{Account, retry_while_failing_with, tags_of};
+use super::{Account, Tags, retry_while_failing_with, tag_map, tags_of};
 use crate::error::{Result, failed, optional};
 use crate::session::during;
 
@@ -53,17 +53,20 @@ impl Account {
                 role_arn: role_arn.to_owned(),
                 kind: stored.r#type.unwrap_or_default(),
             };
-            ExistingResource::new(InfraResource::AccessEntry(entry), tags_of(stored.tags))
+            ExistingResource {
+                arn: stored.access_entry_arn.unwrap_or_default(),
+                ..ExistingResource::new(InfraResource::AccessEntry(entry), tags_of(stored.tags))
+            }
         }))
     }
 
-    pub(super) async fn create_access_entry(&self, entry: &AccessEntry) -> Result<()> {
+    pub(super) async fn create_access_entry(&self, entry: &AccessEntry, tags: &Tags) -> Result<()> {
         let create = self
             .eks
             .create_access_entry()
             .cluster_name(&self.location.cluster)
             .principal_arn(&entry.role_arn);
-        let create = create.r#type(&entry.kind).set_tags(self.tag_map());
+        let create = create.r#type(&entry.kind).set_tags(tag_map(tags));
         retry_while_failing_with(NEW_ROLE, || async {
             create.clone().send().await.map(drop).map_err(failed)
         })
@@ -116,13 +119,18 @@ impl Account {
             };
             found.push(ExistingResource {
                 handle: id,
+                arn: stored.association_arn.unwrap_or_default(),
                 ..ExistingResource::new(InfraResource::PodIdentity(identity), tags_of(stored.tags))
             });
         }
         Ok(found)
     }
 
-    pub(super) async fn create_pod_identity(&self, identity: &PodIdentity) -> Result<()> {
+    pub(super) async fn create_pod_identity(
+        &self,
+        identity: &PodIdentity,
+        tags: &Tags,
+    ) -> Result<()> {
         let create = (self
             .eks
             .create_pod_identity_association()
@@ -130,11 +138,20 @@ impl Account {
         .namespace(&identity.namespace)
         .service_account(&identity.service_account)
         .role_arn(&identity.role_arn)
-        .set_tags(self.tag_map());
+        .set_tags(tag_map(tags));
         retry_while_failing_with(NEW_ROLE, || async {
             create.clone().send().await.map(drop).map_err(failed)
         })
         .await
+    }
+
+    pub(super) async fn tag_in_eks(&self, arn: &str, tags: &Tags) -> Result<()> {
+        let request = self
+            .eks
+            .tag_resource()
+            .resource_arn(arn)
+            .set_tags(tag_map(tags));
+        request.send().await.map(drop).map_err(failed)
     }
 
     pub(super) async fn delete_pod_identity(&self, id: &str) -> Result<()> {

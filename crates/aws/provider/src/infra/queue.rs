@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use aws_sdk_sqs::types::QueueAttributeName as Name;
 use joiner_aws_infra::{ExistingResource, InfraResource, Queue};
 
-use super::{Account, document, retry_while_failing_with, tags_of};
+use super::{Account, Tags, document, retry_while_failing_with, tag_map, tags_of};
 use crate::error::{Result, failed, optional};
 
 impl Account {
@@ -59,7 +59,12 @@ impl Account {
         }))
     }
 
-    pub(super) async fn put_queue(&self, queue: &Queue, url: Option<&str>) -> Result<()> {
+    pub(super) async fn put_queue(
+        &self,
+        queue: &Queue,
+        url: Option<&str>,
+        tags: &Tags,
+    ) -> Result<()> {
         let attributes = Some(HashMap::from([
             (
                 Name::MessageRetentionPeriod,
@@ -95,11 +100,16 @@ impl Account {
             .create_queue()
             .queue_name(&queue.name)
             .set_attributes(attributes)
-            .set_tags(self.tag_map());
+            .set_tags(tag_map(tags));
         retry_while_failing_with("QueueDeletedRecently", || async {
             create.clone().send().await.map(drop).map_err(failed)
         })
         .await
+    }
+
+    pub(super) async fn tag_queue(&self, url: &str, tags: &Tags) -> Result<()> {
+        let request = self.sqs.tag_queue().queue_url(url).set_tags(tag_map(tags));
+        request.send().await.map(drop).map_err(failed)
     }
 
     pub(super) async fn delete_queue(&self, url: &str) -> Result<()> {

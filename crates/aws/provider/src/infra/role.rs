@@ -4,7 +4,7 @@ use aws_sdk_iam::types::Tag;
 use joiner_aws_infra::{ExistingResource, IamRole, InfraResource, SPOT_SERVICE};
 use serde_json::Value;
 
-use super::{Account, built, document};
+use super::{Account, Tags, built, document};
 use crate::error::{Result, failed, optional};
 
 impl Account {
@@ -28,6 +28,9 @@ impl Account {
                 .into_iter()
                 .filter_map(|policy| policy.policy_arn)
                 .collect(),
+            permissions_boundary: stored
+                .permissions_boundary()
+                .and_then(|boundary| boundary.permissions_boundary_arn.clone()),
             ..IamRole::default()
         };
         let inline = iam
@@ -70,23 +73,35 @@ impl Account {
         }))
     }
 
-    pub(super) async fn create_role(&self, role: &IamRole) -> Result<()> {
-        let mut create = self
+    pub(super) async fn create_role(&self, role: &IamRole, tags: &Tags) -> Result<()> {
+        let create = self
             .iam
             .create_role()
             .role_name(&role.name)
-            .assume_role_policy_document(role.trust.to_string());
-        for (key, value) in self.location.tags() {
-            create = create.tags(built(Tag::builder().key(key).value(value).build())?);
-        }
+            .assume_role_policy_document(role.trust.to_string())
+            .set_permissions_boundary(role.permissions_boundary.clone())
+            .set_tags(Some(tag_list(tags)?));
         create.send().await.map_err(failed)?;
         self.update_role(role, &bare(role)).await
+    }
+
+    pub(super) async fn tag_role(&self, name: &str, tags: &Tags) -> Result<()> {
+        let request = self.iam.tag_role().role_name(name);
+        let request = request.set_tags(Some(tag_list(tags)?));
+        request.send().await.map(drop).map_err(failed)
     }
 
     /// Removes policies before it adds any, so that the role never exceeds IAM's limits on the way.
     pub(super) async fn update_role(&self, role: &IamRole, old: &IamRole) -> Result<()> {
         let iam = &self.iam;
         let name = &role.name;
+        // An organisation may allow the other calls only on a role that has its boundary.
+        if let Some(arn) = &role.permissions_boundary
+            && role.permissions_boundary != old.permissions_boundary
+        {
+            let put = iam.put_role_permissions_boundary().role_name(name);
+            put.permissions_boundary(arn).send().await.map_err(failed)?;
+        }
         for arn in old.managed_policies.difference(&role.managed_policies) {
             iam.detach_role_policy()
                 .role_name(name)
@@ -157,6 +172,14 @@ impl Account {
             .map_err(failed)
     }
 
+    /// Returns the audiences of an OIDC provider, or `None` if it does not exist.
+    pub async fn oidc_audiences(&self, arn: &str) -> Result<Option<Vec<String>>> {
+        let request = self.iam.get_open_id_connect_provider();
+        let reply = request.open_id_connect_provider_arn(arn).send().await;
+        let found = optional(reply.map_err(failed))?;
+        Ok(found.map(|provider| provider.client_id_list.unwrap_or_default()))
+    }
+
     pub(super) async fn read_spot_role(&self) -> Result<Option<ExistingResource>> {
         let list = self
             .iam
@@ -188,10 +211,16 @@ impl Account {
     }
 }
 
+fn tag_list(tags: &Tags) -> Result<Vec<Tag>> {
+    let tag = |(key, value)| built(Tag::builder().key(key).value(value).build());
+    tags.iter().map(tag).collect()
+}
+
 fn bare(role: &IamRole) -> IamRole {
     IamRole {
         name: role.name.clone(),
         trust: role.trust.clone(),
+        permissions_boundary: role.permissions_boundary.clone(),
         ..IamRole::default()
     }
 }

@@ -3,7 +3,7 @@
 use aws_sdk_eventbridge::types::{self, RuleState, Tag};
 use joiner_aws_infra::{EventRule, ExistingResource, InfraResource, RuleTarget};
 
-use super::{Account, built, document};
+use super::{Account, Tags, built, document};
 use crate::error::{Result, failed, invalid, optional};
 
 impl Account {
@@ -44,35 +44,37 @@ impl Account {
         let tags = self
             .events
             .list_tags_for_resource()
-            .set_resource_arn(rule.arn)
+            .set_resource_arn(rule.arn.clone())
             .send()
             .await
             .map_err(failed)?
             .tags;
+        let arn = rule.arn.unwrap_or_default();
         let rule = EventRule {
             name: name.to_owned(),
             pattern: document(rule.event_pattern.as_deref()),
             enabled: rule.state != Some(RuleState::Disabled),
             targets: targets.collect(),
         };
-        Ok(Some(ExistingResource::new(
-            InfraResource::Rule(rule),
-            tags.into_iter()
-                .flatten()
-                .map(|tag| (tag.key, tag.value))
-                .collect(),
-        )))
+        let tags = tags.into_iter().flatten().map(|tag| (tag.key, tag.value));
+        Ok(Some(ExistingResource {
+            arn,
+            ..ExistingResource::new(InfraResource::Rule(rule), tags.collect())
+        }))
     }
 
-    pub(super) async fn put_rule(&self, rule: &EventRule, old: Option<&EventRule>) -> Result<()> {
-        let mut put = self
+    pub(super) async fn put_rule(
+        &self,
+        rule: &EventRule,
+        old: Option<&EventRule>,
+        tags: &Tags,
+    ) -> Result<()> {
+        let put = self
             .events
             .put_rule()
             .name(&rule.name)
-            .event_pattern(rule.pattern.to_string());
-        for (key, value) in self.location.tags() {
-            put = put.tags(built(Tag::builder().key(key).value(value).build())?);
-        }
+            .event_pattern(rule.pattern.to_string())
+            .set_tags(Some(tag_list(tags)?));
         put.state(RuleState::Enabled).send().await.map_err(failed)?;
 
         // PutTargets may keep fields that it is not given, so a target that differs is removed
@@ -93,6 +95,13 @@ impl Account {
         reply.failed_entries().first().map_or(Ok(()), |entry| {
             refused(entry.error_code(), entry.error_message())
         })
+    }
+
+    /// `PutRule` ignores the tags of a rule that exists.
+    pub(super) async fn tag_rule(&self, arn: &str, tags: &Tags) -> Result<()> {
+        let request = self.events.tag_resource().resource_arn(arn);
+        let request = request.set_tags(Some(tag_list(tags)?));
+        request.send().await.map(drop).map_err(failed)
     }
 
     pub(super) async fn delete_rule(&self, rule: &EventRule) -> Result<()> {
@@ -123,6 +132,11 @@ impl Account {
             refused(entry.error_code(), entry.error_message())
         })
     }
+}
+
+fn tag_list(tags: &Tags) -> Result<Vec<Tag>> {
+    let tag = |(key, value)| built(Tag::builder().key(key).value(value).build());
+    tags.iter().map(tag).collect()
 }
 
 /// EventBridge reports a target that it refuses in a reply of status 200.

@@ -11,6 +11,9 @@ use super::{Reply, Request};
 
 /// Returns the name of the action that a method and the segments of a path stand for.
 pub(super) fn action(method: &str, segments: &[&str]) -> Option<String> {
+    if let ("POST", ["", "tags", _]) = (method, segments) {
+        return Some("TagResource".to_owned());
+    }
     let (["", "clusters", _, collection], id) = segments.split_at_checked(4)? else {
         return None;
     };
@@ -50,6 +53,9 @@ impl EksResources {
 
     pub fn answer(&mut self, request: &Request) -> Option<Reply> {
         let name = request.name();
+        if (request.service(), name) == ("eks", "TagResource") {
+            return self.tag(request);
+        }
         let kinds = [
             ("AccessEntry", "accessEntry"),
             ("PodIdentity", "association"),
@@ -83,6 +89,17 @@ impl EksResources {
         })
     }
 
+    fn tag(&mut self, request: &Request) -> Option<Reply> {
+        let encoded = request.path.strip_prefix("/tags/")?;
+        let (arn, _) = form_urlencoded::parse(encoded.as_bytes()).next()?;
+        let (_, item) = (self.stored.iter_mut())
+            .find(|((kind, _), item)| item[format!("{kind}Arn")] == *arn)?;
+        for (key, value) in request.json["tags"].as_object()? {
+            item["tags"][key] = value.clone();
+        }
+        Some(Reply::Json(json!({})))
+    }
+
     fn create(&mut self, kind: &'static str, mut item: Value) -> Reply {
         let id = match item["principalArn"].as_str() {
             Some(arn) => arn.to_owned(),
@@ -93,6 +110,7 @@ impl EksResources {
             ),
         };
         item["associationId"] = json!(id);
+        item[format!("{kind}Arn")] = json!(format!("arn:aws:eks:::{kind}/{CLUSTER}/{id}"));
         match self.stored.entry((kind, id)).or_insert(item.clone()) {
             // A request counts as a repeat only if it is identical, including its client token.
             first if *first == item => Reply::Json(json!({kind: item})),

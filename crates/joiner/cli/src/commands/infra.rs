@@ -127,6 +127,17 @@ struct InfraArgs {
     /// Another log group that the agent may write, in which * stands for any text; repeats
     #[arg(long, value_name = "NAME")]
     log_group: Vec<String>,
+    /// A tag of your own for everything that is created; repeats
+    #[arg(long, value_name = "KEY=VALUE", value_parser = tag)]
+    tag: Vec<(String, String)>,
+    /// The managed policy that is the permissions boundary of the roles
+    #[arg(long, value_name = "ARN")]
+    permissions_boundary: Option<String>,
+}
+
+fn tag(text: &str) -> Result<(String, String), &'static str> {
+    let (key, value) = text.split_once('=').ok_or("expected KEY=VALUE")?;
+    Ok((key.to_owned(), value.to_owned()))
 }
 
 impl InfraArgs {
@@ -173,6 +184,8 @@ impl InfraArgs {
             controller_policies: self.controller_policy.clone(),
             node_policies: self.node_policy.clone(),
             log_groups: self.log_group.clone(),
+            tags: self.tag.iter().cloned().collect(),
+            permissions_boundary: self.permissions_boundary.clone(),
         }
     }
 }

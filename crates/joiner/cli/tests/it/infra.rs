@@ -65,3 +65,22 @@ fn bad_input_is_named() {
         );
     }
 }
+
+#[test]
+fn tags_and_boundaries_that_aws_would_refuse_are_bad_input() {
+    for (flags, complaint) in [
+        ("--tag=team", "KEY=VALUE"),
+        ("--tag==x", "a key of 1 to 128"),
+        ("--tag=team=${var.x}", "letters, digits"),
+        ("--tag=AWS:team=x", "reserved"),
+        ("--tag=joiner.sh/cluster=other", "reserved"),
+        ("--tag=team=a --tag=Team=b", "ignores the case"),
+        (
+            "--permissions-boundary=boundary",
+            "the ARN of a managed policy",
+        ),
+    ] {
+        let ran = render(&format!("{SITE} --format=terraform {flags}"));
+        assert!(ran.code == 2 && ran.stderr.contains(complaint), "{ran:#?}");
+    }
+}

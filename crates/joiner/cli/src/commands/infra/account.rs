@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use anyhow::{Context, Result, bail, ensure};
 use joiner_aws_infra::{
-    ClusterLocation, DesiredState, InfraPart, InfraPlan, PodCredentials, render,
+    ClusterLocation, DesiredState, InfraPart, InfraPlan, OidcProvider, PodCredentials, render,
 };
 use joiner_aws_provider::Session;
 use joiner_aws_provider::infra::{Account, EksCluster};
@@ -170,13 +170,23 @@ impl AccountArgs {
         }
         let scope = account.location.scope(&options);
         let desired = joiner_aws_infra::describe(account.location.clone(), options)?;
-        let plan = InfraPlan::to_apply(
+        let mut plan = InfraPlan::to_apply(
             &desired,
             &account
                 .read(&scope, cluster.as_ref())
                 .await
                 .context(ExternalFailure::AWS)?,
         );
+        if let Some(provider) = OidcProvider::of(&desired) {
+            plan.notes
+                .extend(match account.oidc_audiences(&provider.arn).await {
+                    Ok(registered) => provider.problem(registered.as_deref()),
+                    Err(error) => Some(format!(
+                        "the OIDC provider {} was not checked: {error}",
+                        provider.arn
+                    )),
+                });
+        }
         Ok((account, desired, plan))
     }
 

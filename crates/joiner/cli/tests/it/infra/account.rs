@@ -183,6 +183,58 @@ fn apply_repeats_drift_shows_and_destroy_spares_the_neighbour() {
     assert_eq!(writes(&strict), before);
 }
 
+#[test]
+fn tags_and_a_boundary_reach_new_and_old_resources_and_a_missing_oidc_provider_is_named() {
+    let _permit = HeavyTestPermit::take();
+    let strict = account();
+    let boundary = |name: &str| format!("--permissions-boundary=arn:aws:iam::aws:policy/{name}");
+    let first = format!("--tag=team=a {}", boundary("PowerUserAccess"));
+    infra(&strict, &format!("apply --yes {first}"), 0);
+    infra(&strict, &format!("plan {first}"), 0);
+    let create = &strict.requests_for("iam:CreateRole")[0];
+    assert!(
+        create
+            .params
+            .get("PermissionsBoundary")
+            .ends_with("/PowerUserAccess")
+    );
+
+    let second = format!("--tag=team=b --tag=empty= {}", boundary("ReadOnlyAccess"));
+    infra(&strict, &format!("apply --yes {second}"), 0);
+    infra(&strict, &format!("plan {second}"), 0);
+    infra(&strict, "plan", 0);
+    assert!(
+        strict
+            .requests()
+            .iter()
+            .all(|it| !it.name().starts_with("Delete"))
+    );
+
+    let notes = |issuer: &str| {
+        let flags = format!("--cluster-name=own --self-managed --oidc-issuer={issuer}");
+        let plan = infra(
+            &strict,
+            &format!("plan --only=controller-role -o json {flags}"),
+            1,
+        );
+        plan.json()["notes"].to_string()
+    };
+    for (issuer, audience) in [
+        ("https://a.example.com/own", "amazonaws.com"),
+        ("https://b.example.com", "other"),
+    ] {
+        assert!(notes(issuer).contains("does not exist"));
+        let provider = [
+            ("Url", issuer),
+            ("ClientIDList.member.1", audience),
+            ("ThumbprintList.member.1", &"0".repeat(40)),
+        ];
+        strict.ask_iam("CreateOpenIDConnectProvider", &provider);
+    }
+    assert_eq!(notes("https://a.example.com/own"), "[]");
+    assert!(notes("https://b.example.com").contains("lacks the audience"));
+}
+
 /// Each run is allowed up to three writes and is then refused, as if it had been killed.
 #[test]
 fn apply_and_destroy_finish_wherever_they_were_cut_short() {
