@@ -38,6 +38,10 @@ FROM linux AS joiner
 COPY --from=build-joiner /out/bin/joiner /usr/local/bin/
 ENTRYPOINT ["/usr/local/bin/joiner"]
 
+# kOps starts Karpenter's image with no arguments.
+FROM joiner AS placeholder
+CMD ["placeholder"]
+
 FROM linux AS agent
 COPY --from=build-agent /out/bin/joiner-agent /usr/local/bin/
 ENTRYPOINT ["/usr/local/bin/joiner-agent"]

@@ -7,8 +7,8 @@ if [ $# -lt 1 ] || [ $# -gt 2 ] || [[ $1 == -* ]]; then
   cat >&2 << 'USAGE'
 usage: publish-images.sh REGISTRY [TAG]
 
-Pushes REGISTRY/joiner:TAG and REGISTRY/joiner-agent:TAG for Linux on amd64 and arm64,
-and REGISTRY/joiner-agent:TAG-windows. TAG is 0-<commit> unless given.
+Pushes REGISTRY/joiner:TAG, REGISTRY/joiner:TAG-placeholder and REGISTRY/joiner-agent:TAG
+for Linux on amd64 and arm64, and REGISTRY/joiner-agent:TAG-windows. TAG is 0-<commit> unless given.
 USAGE
   exit 2
 fi
@@ -22,5 +22,6 @@ push() {
 }
 
 push joiner linux/amd64,linux/arm64 "joiner:$tag"
+push placeholder linux/amd64,linux/arm64 "joiner:$tag-placeholder"
 push agent linux/amd64,linux/arm64 "joiner-agent:$tag"
 push agent-windows windows/amd64 "joiner-agent:$tag-windows"

@@ -1,4 +1,5 @@
-# Nodes that boot as those of the kOps instance group "nodes" do. Replace the values that end in _HERE.
+# For kOps 1.34 and 1.35: the pool and class that later versions generate by themselves, for an instance group with
+# `manager: Karpenter`. Replace the values that end in _HERE.
 apiVersion: karpenter.k8s.aws/v1
 kind: EC2NodeClass
 metadata:
@@ -8,20 +9,27 @@ spec:
   amiSelectorTerms:
     - ssmParameter: /aws/service/canonical/ubuntu/server/24.04/stable/current/amd64/hvm/ebs-gp3/ami-id
   instanceProfile: nodes.CLUSTER_NAME_HERE
+  # The group's own subnets. The cluster's tag alone would select the utility subnets too.
   subnetSelectorTerms:
-    - tags: {KubernetesCluster: CLUSTER_NAME_HERE}
+    - tags: {KubernetesCluster: CLUSTER_NAME_HERE, kops.k8s.io/instance-group/GROUP_HERE: "true"}
+  # kOps's public subnets give no address unasked. Set it to false for private subnets.
+  associatePublicIPAddress: true
   securityGroupSelectorTerms:
-    - name: nodes.CLUSTER_NAME_HERE
+    - tags: {KubernetesCluster: CLUSTER_NAME_HERE, Name: nodes.CLUSTER_NAME_HERE}
   blockDeviceMappings:
-    - {deviceName: /dev/sda1, rootVolume: true, ebs: {volumeSize: 50Gi, volumeType: gp3, encrypted: true}}
-  # kops-controller admits a machine by these.
+    # The image's root device.
+    - deviceName: /dev/sda1
+      rootVolume: true
+      ebs: {volumeSize: 128Gi, volumeType: gp3, iops: 3000, throughput: 125, encrypted: true, deleteOnTermination: true}
+  # kops-controller admits and labels a machine by these.
   tags:
     KubernetesCluster: CLUSTER_NAME_HERE
-    kops.k8s.io/instancegroup: nodes
+    Name: GROUP_HERE.CLUSTER_NAME_HERE
+    k8s.io/cluster-autoscaler/node-template/label/node-role.kubernetes.io/node: ""
     k8s.io/role/node: "1"
-  # The instance group's nodeup script: $KOPS_STATE_STORE/CLUSTER/igconfig/node/nodes/nodeupscript.sh
-  userData: |
-    NODEUP_SCRIPT_HERE
+    kops.k8s.io/instancegroup: GROUP_HERE
+  # $KOPS_STATE_STORE/CLUSTER/igconfig/node/GROUP/nodeupscript.sh, which `kops update cluster` may change.
+  userData: NODEUP_SCRIPT_HERE
 ---
 apiVersion: karpenter.sh/v1
 kind: NodePool
@@ -29,6 +37,8 @@ metadata:
   name: default
 spec:
   template:
+    metadata:
+      labels: {node-role.kubernetes.io/node: ""}
     spec:
       nodeClassRef: {group: karpenter.k8s.aws, kind: EC2NodeClass, name: default}
       requirements:

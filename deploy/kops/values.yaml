@@ -1,5 +1,12 @@
 # Chart values for kOps, beside those of `joiner infra render --format helm-values`.
 
+# kOps's Karpenter addon brings the CRDs, and makes a static pool of each instance group with a minSize.
+crds:
+  nodes: false
+settings:
+  featureGates:
+    staticCapacity: true
+
 # The controller runs on the control plane, which exists before any node of its own does.
 nodeSelector:
   node-role.kubernetes.io/control-plane: ""
@@ -15,7 +22,8 @@ agent:
   joiner:
     traces: {platform: k8s}
 
-# IRSA without the pod identity webhook, which kOps does not run by default.
+# IRSA without the pod identity webhook, which kOps does not run by default. The audience is the only one that kOps
+# registers with IAM.
 controller:
   env:
     - {name: AWS_ROLE_ARN, value: ROLE_ARN_HERE}
@@ -26,4 +34,4 @@ extraVolumes:
   - name: aws-token
     projected:
       sources:
-        - serviceAccountToken: {audience: sts.amazonaws.com, expirationSeconds: 86400, path: token}
+        - serviceAccountToken: {audience: amazonaws.com, expirationSeconds: 86400, path: token}

@@ -8,6 +8,8 @@ use crate::traffic_rules::{PathError, Peer, Reachability, TrafficPort, all, betw
 use crate::{CheckContext, EksCluster, Fact, NetworkFacts, RouteTable, SubnetFacts, UnknownFact};
 
 const HTTPS: TrafficPort = TrafficPort::Tcp(443);
+const GET_PUBLIC_ADDRESS: &str = "set spec.associatePublicIPAddress to true, or have \
+                                  spec.subnetSelectorTerms select only private subnets";
 
 pub(super) fn api_server(context: &CheckContext) -> Fact<CheckOutcome> {
     let Some(eks) = context.eks()? else {
@@ -56,25 +58,25 @@ fn check(
     }
     let from = |subnet: &SubnetFacts| match subnet.range.map(|_| trace(subnet)) {
         None => unsure(format!("{} has only IPv6, which is not traced", subnet.id)),
-        Some(Err(PathError::Blocked(why))) => Err(PathError::Blocked(format!(
-            "{} cannot reach {goal}: {why}",
-            subnet.id
-        ))),
-        Some(other) => other,
+        Some(traced) => {
+            traced.map_err(|stop| stop.prefixed(&format!("{} cannot reach {goal}: ", subnet.id)))
+        }
     };
     let has_proxy = context.rendered.iter().any(|text| {
         text.to_lowercase()
             .replace('-', "_")
             .contains("https_proxy")
     });
-    match all(subnets.iter().map(from)) {
-        Ok(()) => passed(format!("every subnet reaches {goal}")),
-        Err(PathError::Unknown(unknown)) => Err(unknown),
-        Err(PathError::Blocked(why)) if has_proxy => downgraded(
-            failed(cause, why, fix),
-            ", unless the user data's proxy does",
-        ),
+    let outcome = match all(subnets.iter().map(from)) {
+        Ok(()) => return passed(format!("every subnet reaches {goal}")),
+        Err(PathError::Unknown(unknown)) => return Err(unknown),
         Err(PathError::Blocked(why)) => failed(cause, why, fix),
+        Err(PathError::NoPublicAddress(why)) => failed(cause, why, GET_PUBLIC_ADDRESS),
+    };
+    if has_proxy {
+        downgraded(outcome, ", unless the user data's proxy does")
+    } else {
+        outcome
     }
 }
 
@@ -150,10 +152,7 @@ fn to_service(context: &CheckContext, subnet: &SubnetFacts, service: &str) -> Re
     };
     to_internet(context, subnet)
         .map(drop)
-        .map_err(|stop| match stop {
-            PathError::Blocked(why) => PathError::Blocked(how + &why),
-            unknown => unknown,
-        })
+        .map_err(|stop| stop.prefixed(&how))
 }
 
 fn table_of<'a>(network: &'a NetworkFacts, subnet: &str) -> Result<&'a RouteTable, PathError> {
@@ -217,7 +216,7 @@ fn to_internet(context: &CheckContext, subnet: &SubnetFacts) -> Result<Vec<Ipv4A
             .associate_public_ip_address
             .unwrap_or(subnet.gives_public_address)
         {
-            return Err(PathError::Blocked(format!(
+            return Err(PathError::NoPublicAddress(format!(
                 "its route is through {gateway}, and nodes get no public address"
             )));
         }

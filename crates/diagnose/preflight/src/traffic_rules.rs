@@ -15,7 +15,20 @@ const EPHEMERAL: [TrafficPort; 2] = [TrafficPort::Tcp(49152), TrafficPort::Tcp(6
 #[derive(Debug, Clone)]
 pub(super) enum PathError {
     Blocked(String),
+    /// The route is through an internet gateway, which carries only public addresses.
+    NoPublicAddress(String),
     Unknown(UnknownFact),
+}
+
+impl PathError {
+    /// Puts `prefix` before the reason for which the path is blocked.
+    pub(super) fn prefixed(self, prefix: &str) -> Self {
+        match self {
+            Self::Blocked(why) => Self::Blocked(format!("{prefix}{why}")),
+            Self::NoPublicAddress(why) => Self::NoPublicAddress(format!("{prefix}{why}")),
+            Self::Unknown(_) => self,
+        }
+    }
 }
 
 impl From<&UnknownFact> for PathError {
@@ -41,7 +54,7 @@ pub(super) fn unsure<T>(reason: impl Into<String>) -> Result<T, PathError> {
 /// unknown.
 pub(super) fn all(steps: impl IntoIterator<Item = Reachability>) -> Reachability {
     let severity = |stop: &PathError| match stop {
-        PathError::Blocked(_) => 0,
+        PathError::Blocked(_) | PathError::NoPublicAddress(_) => 0,
         PathError::Unknown(unknown) => 1 + u8::from(unknown.permission.is_none()),
     };
     steps

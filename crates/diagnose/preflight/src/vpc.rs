@@ -82,7 +82,7 @@ pub(super) fn kubelet_port(context: &CheckContext) -> Fact<CheckOutcome> {
     match between(network, &server, TrafficPort::Tcp(10250), &nodes) {
         Ok(()) => passed("the control plane reaches the kubelet"),
         Err(PathError::Unknown(unknown)) => Err(unknown),
-        Err(PathError::Blocked(why)) => failed(
+        Err(PathError::Blocked(why) | PathError::NoPublicAddress(why)) => failed(
             None,
             format!("{why}, so kubectl logs and exec will fail"),
             "allow it from the cluster's security group",
@@ -99,7 +99,7 @@ pub(super) fn dns_port(context: &CheckContext) -> Fact<CheckOutcome> {
     {
         Ok(()) => passed("nodes reach each other on port 53"),
         Err(PathError::Unknown(unknown)) => Err(unknown),
-        Err(PathError::Blocked(why)) => warning(
+        Err(PathError::Blocked(why) | PathError::NoPublicAddress(why)) => warning(
             None,
             format!("{why}, so pods may get no DNS"),
             "allow port 53 between nodes",

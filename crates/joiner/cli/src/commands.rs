@@ -13,6 +13,7 @@ mod doctor;
 mod explain;
 mod infra;
 mod migrate;
+mod placeholder;
 mod plan;
 mod simulate;
 mod webhook;
@@ -47,6 +48,8 @@ pub enum Command {
     Infra(infra::Args),
     /// Inject OpenTelemetry into pods, and serve the observability resources
     Webhook(Box<webhook::Args>),
+    /// Answer probes and do nothing else, in the place of the Karpenter that kOps deploys
+    Placeholder(placeholder::Args),
     /// Print the CustomResourceDefinitions, for `kubectl apply --server-side -f -`
     Crds(crds::Args),
     /// Print the script with which a shell completes commands and flags
@@ -68,6 +71,7 @@ impl Command {
             Self::Catalog(args) => catalog::run(args),
             Self::Infra(args) => infra::run(args),
             Self::Webhook(args) => webhook::run(*args),
+            Self::Placeholder(args) => placeholder::run(args),
             Self::Crds(args) => crds::run(args),
             Self::Completions(args) => completions::run(args),
         }

@@ -18,6 +18,7 @@ use std::sync::Arc;
 use joiner_engine::{Config, Engine, Job, JobResult};
 use joiner_k8s_client::{Client, Election, Throttle};
 use joiner_model::cloud::{CloudCall, CloudReply};
+pub use server::serve_passing_probes;
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;

@@ -32,6 +32,15 @@ pub async fn serve_probes(listener: TcpListener, sender: QuerySender) {
     .await;
 }
 
+/// Passes every probe, for a process that has no other work.
+pub async fn serve_passing_probes(listener: TcpListener) -> std::io::Result<()> {
+    let pass = get(async || "ok");
+    let routes = Router::new()
+        .route("/healthz", pass.clone())
+        .route("/readyz", pass);
+    axum::serve(listener, routes).await
+}
+
 pub async fn serve_metrics(listener: TcpListener, sender: QuerySender) {
     serve(
         listener,

@@ -3,6 +3,7 @@
 mod cloudwatch;
 mod hazards;
 mod installation;
+mod kops;
 mod repack;
 mod unsupported;
 mod values;
@@ -131,6 +132,7 @@ pub fn check(cluster: MigrationInput, now: Timestamp) -> MigrationReport {
         .any(|finding| finding.id == version::TOO_OLD);
     if is_readable {
         findings.extend(unsupported::objects(&objects, &unread, &index));
+        findings.extend(karpenter.as_ref().and_then(kops::finding));
         findings.extend(karpenter.iter().flat_map(unsupported::settings));
         findings.extend(hazards::findings(
             karpenter.as_ref(),
@@ -182,8 +184,12 @@ fn of_kind<'a>(objects: &'a [Value], wanted: &'a str) -> impl Iterator<Item = &'
     objects.iter().filter(move |object| kind(object) == wanted)
 }
 
-/// Returns the Helm release that an object belongs to.
+/// Returns the Helm release that an object belongs to. kOps keeps the labels of the charts that its
+/// addons were made from, but makes no release.
 fn release(object: &Value) -> Option<&str> {
+    if kops::manages(object) {
+        return None;
+    }
     let metadata = &object["metadata"];
     let by_helm = metadata["annotations"]["meta.helm.sh/release-name"].as_str();
     by_helm.or(metadata["labels"]["app.kubernetes.io/instance"].as_str())

@@ -16,7 +16,7 @@ pub struct Karpenter {
 
 impl Karpenter {
     pub fn of(pod: &Value) -> Option<Self> {
-        let container = controller(pod)?;
+        let container = controller(pod).filter(|container| !is_placeholder(container))?;
         let status = items(&pod["status"]["containerStatuses"])
             .find(|status| status["name"] == container["name"])?;
         status["state"].get("running")?;
@@ -51,6 +51,14 @@ pub fn controller(pod: &Value) -> Option<&Value> {
             || image.contains("karpenter/controller")
             || variable(container, "KARPENTER_SERVICE").is_some()
     })
+}
+
+/// Whether Karpenter's container runs Joiner's placeholder image, as it does on kOps.
+pub fn is_placeholder(container: &Value) -> bool {
+    let mut name_and_digest = text(&container["image"]).split('@');
+    name_and_digest
+        .next()
+        .is_some_and(|name| name.ends_with("-placeholder"))
 }
 
 fn variable<'a>(container: &'a Value, name: &str) -> Option<&'a str> {
@@ -134,11 +142,13 @@ mod tests {
     fn joiner_and_a_karpenter_that_does_not_run_are_none() {
         let mut own = pod(json!({"name": "controller"}));
         let mut crashed = own.clone();
+        let placeholder =
+            pod(json!({"name": "controller", "image": "a/joiner:1-placeholder@sha256:0"}));
         own["metadata"]["labels"]["app.kubernetes.io/part-of"] = "joiner".into();
         crashed["status"]["containerStatuses"][0]["state"] = json!({"waiting": {}});
         assert_eq!(
-            [own, crashed, json!({})].map(|pod| Karpenter::of(&pod)),
-            [None, None, None]
+            [own, crashed, placeholder, json!({})].map(|pod| Karpenter::of(&pod)),
+            [None, None, None, None]
         );
     }
 }

@@ -49,6 +49,13 @@ fn subnets_with_no_way_out() {
     let mut public = al2023();
     default_route(&mut public.account.network).target = "igw-1".into();
     expect(public.clone(), |_| {}, &NO_INTERNET);
+    let names_the_field = |facts| {
+        result(facts, "ec2-path")
+            .fix
+            .unwrap()
+            .contains("associatePublicIPAddress")
+    };
+    assert_eq!([&public, &isolated()].map(names_the_field), [true, false]);
     expect(
         public,
         |it| spec(it, json!({"associatePublicIPAddress": true})),

@@ -112,7 +112,11 @@ fn installation(karpenter: &Installation) -> String {
     let facts = [
         ("Karpenter", karpenter.version.as_deref()),
         ("Namespace", Some(&karpenter.namespace)),
-        ("Release", karpenter.release.as_deref()),
+        if karpenter.managed_by_kops {
+            ("Managed by", Some("kOps"))
+        } else {
+            ("Release", karpenter.release.as_deref())
+        },
         ("ServiceAccount", Some(&karpenter.service_account)),
         ("Lease", lease.as_deref()),
     ];

@@ -4,6 +4,7 @@
 mod account;
 #[cfg(feature = "aws")]
 mod install;
+mod kops;
 mod ownership;
 mod render;
 

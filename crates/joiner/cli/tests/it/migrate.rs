@@ -345,6 +345,43 @@ fn what_is_unsupported_blocks_the_switch() {
 }
 
 #[test]
+fn the_karpenter_of_kops_blocks_until_it_is_the_placeholder_and_gets_values_for_a_new_release() {
+    let of_kops = |image: &'static str| {
+        move |all: &mut Vec<Value>| {
+            let env = variables(&[("CLUSTER_NAME", "own.k8s.local"), ("AWS_ROLE_ARN", "role")]);
+            let mut deployment = karpenter("1.12.0", env);
+            let labels = &mut deployment["metadata"]["labels"];
+            labels["app.kubernetes.io/managed-by"] = "kops".into();
+            labels["app.kubernetes.io/version"] = "1.12.0".into();
+            deployment["spec"]["template"]["spec"]["containers"][0]["image"] = image.into();
+            *all.last_mut().unwrap() = deployment;
+        }
+    };
+    let before = expect(
+        of_kops("mirror/karpenter:1.12.0"),
+        1,
+        &["blocker kops-addon"],
+    );
+    assert_eq!(before["karpenter"]["release"], Value::Null);
+    let values = &before["values"];
+    assert_eq!(values["settings"]["clusterName"], "own.k8s.local");
+    assert_eq!(values["crds"]["nodes"], false);
+    for key in ["nameOverride", "fullnameOverride", "serviceAccount"] {
+        assert_eq!(
+            values[key],
+            Value::Null,
+            "{key} would clash with kOps's objects"
+        );
+    }
+    let after = expect(
+        of_kops("mirror/joiner:0.2.0-placeholder"),
+        0,
+        &["note kops-addon"],
+    );
+    assert_eq!(after["values"], *values);
+}
+
+#[test]
 fn hazards_of_the_switch_are_named() {
     expect(
         |all| all[1]["spec"]["amiSelectorTerms"][0]["alias"] = "al2023@latest".into(),

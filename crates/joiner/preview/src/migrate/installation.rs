@@ -6,7 +6,7 @@ use semver::Version;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::{name, namespace_or_default, of_kind, release, text};
+use super::{kops, name, namespace_or_default, of_kind, release, text};
 
 /// One Deployment of Karpenter.
 #[derive(Debug, Clone, Serialize)]
@@ -17,6 +17,7 @@ pub struct Installation {
     /// This is `None` if neither the image's tag nor a label gives the version.
     pub version: Option<String>,
     pub release: Option<String>,
+    pub managed_by_kops: bool,
     pub service_account: String,
     /// This is `None` if leader election is disabled.
     pub lease: Option<KarpenterLease>,
@@ -63,7 +64,8 @@ impl Installation {
         let tag = text(&container["image"])
             .split('@')
             .next()
-            .and_then(|image| image.rsplit(':').next());
+            .and_then(|image| image.rsplit(':').next())
+            .filter(|_| !karpenter::is_placeholder(container));
         let label = deployment["metadata"]["labels"]["app.kubernetes.io/version"].as_str();
         let version = [tag, label]
             .into_iter()
@@ -74,6 +76,7 @@ impl Installation {
             deployment: name(deployment).to_owned(),
             version: version.map(|version| version.to_string()),
             release: release(deployment).map(str::to_owned),
+            managed_by_kops: kops::manages(deployment),
             service_account: pod["spec"]["serviceAccountName"]
                 .as_str()
                 .unwrap_or("default")

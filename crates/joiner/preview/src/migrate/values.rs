@@ -3,7 +3,7 @@
 use joiner_apimachinery::json;
 use serde_json::{Value, json};
 
-use super::{Installation, items, name, namespace_or_default, of_kind, release, text};
+use super::{Installation, items, kops, name, namespace_or_default, of_kind, release, text};
 
 /// Each of Karpenter's flags, with its key under the chart's `settings`.
 const SETTINGS: [(&str, &str); 17] = [
@@ -46,6 +46,7 @@ pub(super) fn not_carried(karpenter: &Installation) -> Vec<&str> {
             .any(|(flag, _)| flag.to_uppercase().replace('-', "_") == name);
         is_setting && variable["valueFrom"].is_null()
             || ACCOUNTED_FOR.split_whitespace().any(|known| known == name)
+            || karpenter.managed_by_kops && kops::ROLE_VARIABLES.contains(&name)
     };
     items(&karpenter.container["env"])
         .filter(|it| !is_carried(it))
@@ -73,6 +74,25 @@ pub(super) fn values(karpenter: Option<&Installation>, objects: &[Value]) -> Val
     let Some(karpenter) = karpenter else {
         return values;
     };
+    if karpenter.managed_by_kops {
+        values["crds"]["nodes"] = false.into();
+    } else {
+        take_over_release(karpenter, objects, &mut values);
+    }
+    values["settings"] = settings(karpenter);
+    if let Some(lease) = &karpenter.lease {
+        values["leaderElection"] = json!(lease);
+    }
+    for (flag, key) in [("aws-region", "region"), ("log-level", "logLevel")] {
+        if let Some(value) = karpenter.option(flag) {
+            values[key] = value.into();
+        }
+    }
+    values
+}
+
+/// Adds the values by which the chart replaces the objects of Karpenter's release.
+fn take_over_release(karpenter: &Installation, objects: &[Value], values: &mut Value) {
     // A Deployment's selector is immutable, so the chart must keep Karpenter's names.
     let selector = &karpenter.object["spec"]["selector"]["matchLabels"];
     values["nameOverride"] = selector["app.kubernetes.io/name"]
@@ -83,17 +103,7 @@ pub(super) fn values(karpenter: Option<&Installation>, objects: &[Value]) -> Val
     // The release's own values may name a tag or a mirror of Karpenter's image, which would run
     // with Joiner's arguments.
     values["controller"] = json!({"image": {"repository": "", "tag": "", "digest": ""}});
-    values["settings"] = settings(karpenter);
     values["serviceAccount"] = service_account(karpenter, objects);
-    if let Some(lease) = &karpenter.lease {
-        values["leaderElection"] = json!(lease);
-    }
-    for (flag, key) in [("aws-region", "region"), ("log-level", "logLevel")] {
-        if let Some(value) = karpenter.option(flag) {
-            values[key] = value.into();
-        }
-    }
-    values
 }
 
 fn settings(karpenter: &Installation) -> Value {
