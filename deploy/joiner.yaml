@@ -3273,7 +3273,7 @@ spec:
             - "--bind=0.0.0.0"
             - --listen=0.0.0.0:2022
             - --memory-mib=96
-            - --kubelet-url=https://$(HOST_IP):10250
+            - --kubelet-url=https://[$(HOST_IP)]:10250
             - --pods-from=api
             - --cluster-agent-url=http://joiner-agent-cluster.amazon-cloudwatch.svc:2021
             - --config=/etc/joiner/agent.json
@@ -3399,7 +3399,7 @@ spec:
             - "--bind=0.0.0.0"
             - --listen=0.0.0.0:2022
             - --memory-mib=96
-            - --kubelet-url=https://$(HOST_IP):10250
+            - --kubelet-url=https://[$(HOST_IP)]:10250
             - --pods-from=api
             - --cluster-agent-url=http://joiner-agent-cluster.amazon-cloudwatch.svc:2021
             - --config=C:\etc\joiner\agent.json

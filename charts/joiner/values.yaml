@@ -198,7 +198,7 @@ agent:
     annotations: {}
   # The node's role needs the host network where the metadata hop limit is 1. Windows agents always use it.
   hostNetwork: true
-  # Use "::" in an IPv6 cluster.
+  # On a node whose address is IPv6, 0.0.0.0 stands for "::".
   bindAddress: 0.0.0.0
   # A node agent's /healthz, /readyz and /metrics.
   port: 2022

@@ -24,9 +24,9 @@ joiner-agent{{ if ne (index . 1) "linux" }}-{{ index . 1 }}{{ end }}
 {{ (index . 0).Values.agent.serviceAccount.name | default "joiner-agent" }}{{ if ne (index . 1) "linux" }}-{{ index . 1 }}{{ end }}
 {{- end }}
 
-{{/* Takes the root, an address and a port. */}}
+{{/* Takes an address and a port. A variable may hold either family, and the agent allows brackets around both. */}}
 {{- define "joiner.agent.socket" -}}
-{{- printf (ternary "[%s]:%v" "%s:%v" (contains ":" (index . 0).Values.agent.bindAddress)) (index . 1) (index . 2) }}
+{{- printf (ternary "[%s]:%v" "%s:%v" (regexMatch "[:$]" (index . 0))) (index . 0) (index . 1) }}
 {{- end }}
 
 {{- define "joiner.agent.priorityClass" -}}
@@ -69,10 +69,10 @@ spec:
 - run
 - --only={{ join "," $parts.signals }}
 - {{ print "--bind=" $agent.bindAddress | quote }}
-- --listen={{ include "joiner.agent.socket" (list . $agent.bindAddress $agent.port) }}
+- --listen={{ include "joiner.agent.socket" (list $agent.bindAddress $agent.port) }}
 - --memory-mib={{ $agent.memoryMiB }}
 {{- if .Values.containerInsights.enabled }}
-- --kubelet-url=https://{{ include "joiner.agent.socket" (list . "$(HOST_IP)" $agent.kubeletPort) }}
+- --kubelet-url=https://{{ include "joiner.agent.socket" (list "$(HOST_IP)" $agent.kubeletPort) }}
 {{- /* The kubelet's list of pods needs nodes/proxy before Kubernetes 1.33, which also allows running commands. */}}
 - --pods-from=api
 {{- end }}

@@ -29,8 +29,8 @@ spec:
             - --only=cluster
             - --config=/etc/joiner/agent.json
             - --state-dir=/state
-            - --listen={{ include "joiner.agent.socket" (list . $agent.bindAddress $cluster.statusPort) }}
-            - --cluster-listen={{ include "joiner.agent.socket" (list . $agent.bindAddress $cluster.port) }}
+            - --listen={{ include "joiner.agent.socket" (list $agent.bindAddress $cluster.statusPort) }}
+            - --cluster-listen={{ include "joiner.agent.socket" (list $agent.bindAddress $cluster.port) }}
             {{- if not .Values.kubernetesEvents.enabled }}
             - --events=false
             {{- end }}

@@ -5,12 +5,13 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
 use aws_config::sts::AssumeRoleProvider;
-use aws_config::{BehaviorVersion, Region, SdkConfig};
+use aws_config::{Region, SdkConfig};
 use aws_credential_types::Credentials;
 use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvider};
 use aws_sigv4::http_request::{SignableBody, SignableRequest, SigningSettings, sign};
 use aws_sigv4::sign::v4;
 use bytes::Bytes;
+use joiner_aws_config::CaBundle;
 use serde::Deserialize;
 use tokio::sync::Mutex;
 
@@ -121,7 +122,8 @@ impl Client {
         region: &str,
         access: &ClientOptions,
     ) -> anyhow::Result<Self> {
-        let sdk = aws_config::defaults(BehaviorVersion::latest())
+        let bundle = CaBundle::from_env()?;
+        let sdk = joiner_aws_config::loader(bundle.as_ref())
             .region(Region::new(region.to_owned()))
             .load()
             .await;
@@ -143,9 +145,15 @@ impl Client {
                     .ok()
                     .filter(|url| !url.is_empty())
             })
-            .or_else(|| sdk.endpoint_url().map(str::to_owned))
+            .or_else(|| {
+                sdk.endpoint_url()
+                    .filter(|url| !url.is_empty())
+                    .map(str::to_owned)
+            })
             .unwrap_or_else(|| regional_host(service.name, region, &sdk));
+        let authorities = bundle.map(|bundle| reqwest::Certificate::from_pem_bundle(bundle.pem()));
         let http = reqwest::Client::builder()
+            .tls_certs_merge(authorities.transpose()?.unwrap_or_default())
             .user_agent(USER_AGENT)
             .redirect(reqwest::redirect::Policy::none())
             .connect_timeout(CONNECT_TIMEOUT)
@@ -317,8 +325,10 @@ fn regional_host(service: &str, region: &str, sdk: &SdkConfig) -> String {
         .find(|(prefix, ..)| region.starts_with(prefix));
     let (_, plain, dual) = partition.unwrap_or(("", "amazonaws.com", "api.aws"));
     let dual_stack = sdk.use_dual_stack() == Some(true);
-    // GovCloud's ordinary endpoints are its FIPS ones.
-    let fips = sdk.use_fips() == Some(true) && (dual_stack || !region.starts_with("us-gov-"));
+    // In GovCloud, the ordinary endpoints of CloudWatch Logs are its FIPS ones. Those of X-Ray are
+    // not.
+    let is_fips_anyway = service == "logs" && region.starts_with("us-gov-") && !dual_stack;
+    let fips = sdk.use_fips() == Some(true) && !is_fips_anyway;
     format!(
         "{service}{}.{region}.{}",
         if fips { "-fips" } else { "" },
@@ -354,6 +364,11 @@ mod tests {
         assert_eq!(
             host("us-gov-west-1", true, false),
             "logs.us-gov-west-1.amazonaws.com"
+        );
+        let fips = SdkConfig::builder().use_fips(true).build();
+        assert_eq!(
+            regional_host("xray", "us-gov-east-1", &fips),
+            "xray-fips.us-gov-east-1.amazonaws.com"
         );
     }
 

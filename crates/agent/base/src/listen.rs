@@ -4,7 +4,7 @@ pub mod http;
 
 use std::fmt::Display;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::num::NonZeroU32;
 use std::str::FromStr;
 use std::sync::Arc;
@@ -254,7 +254,18 @@ impl RateLimiter {
     }
 }
 
+/// Turns `0.0.0.0` into `::` on a node whose address is IPv6, where neither the kubelet nor pods
+/// could reach it otherwise. That takes IPv4 too.
+fn in_nodes_family(mut address: SocketAddr) -> SocketAddr {
+    let is_ipv6 = std::env::var("HOST_IP").is_ok_and(|ip| ip.parse::<Ipv6Addr>().is_ok());
+    if is_ipv6 && address.ip() == Ipv4Addr::UNSPECIFIED {
+        address.set_ip(Ipv6Addr::UNSPECIFIED.into());
+    }
+    address
+}
+
 pub async fn udp(address: SocketAddr) -> anyhow::Result<UdpSocket> {
+    let address = in_nodes_family(address);
     let socket = UdpSocket::bind(address)
         .await
         .with_context(|| format!("cannot listen on UDP {address}"))?;
@@ -263,6 +274,7 @@ pub async fn udp(address: SocketAddr) -> anyhow::Result<UdpSocket> {
 }
 
 pub async fn tcp(address: SocketAddr) -> anyhow::Result<TcpListener> {
+    let address = in_nodes_family(address);
     TcpListener::bind(address)
         .await
         .with_context(|| format!("cannot listen on TCP {address}"))

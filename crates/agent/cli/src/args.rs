@@ -1,7 +1,8 @@
 //! The command line.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
+use std::str::FromStr;
 
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
@@ -168,7 +169,7 @@ pub struct RunArgs {
     pub context: Option<String>,
     /// This node's kubelet, such as https://10.0.0.1:10250: for its statistics, and for pods'
     /// details.
-    #[arg(long, value_name = "URL", help_heading = "Kubernetes")]
+    #[arg(long, value_name = "URL", help_heading = "Kubernetes", value_parser = address::<http::Uri>)]
     pub kubelet_url: Option<http::Uri>,
     /// Where pods' details come from. [default: the kubelet, if there is a --kubelet-url]
     #[arg(
@@ -228,7 +229,7 @@ pub struct RunArgs {
     pub shutdown_seconds: u32,
 
     /// Serve /healthz, /readyz and /metrics here, such as 0.0.0.0:2020.
-    #[arg(long, value_name = "ADDRESS", help_heading = "The agent itself")]
+    #[arg(long, value_name = "ADDRESS", help_heading = "The agent itself", value_parser = address::<SocketAddr>)]
     pub listen: Option<SocketAddr>,
     /// The address of every metrics or traces listener that the configuration gives none.
     #[arg(
@@ -239,7 +240,7 @@ pub struct RunArgs {
     )]
     pub bind: IpAddr,
     /// Serve the kube_* series and the lookups of node agents here, such as 0.0.0.0:2021.
-    #[arg(long, value_name = "ADDRESS", help_heading = "The cluster agent")]
+    #[arg(long, value_name = "ADDRESS", help_heading = "The cluster agent", value_parser = address::<SocketAddr>)]
     pub cluster_listen: Option<SocketAddr>,
     /// Ship Kubernetes events.
     #[arg(
@@ -257,4 +258,15 @@ pub struct RunArgs {
     #[cfg(windows)]
     #[arg(long, help_heading = "The agent itself")]
     pub windows_service: bool,
+}
+
+/// Parses a URL or a socket address whose IP may be in brackets even if it is IPv4. A manifest
+/// cannot know the family of `$(HOST_IP)`.
+fn address<T: FromStr>(text: &str) -> Result<T, T::Err> {
+    let unbracketed = || {
+        let (before, rest) = text.split_once('[')?;
+        let (ip, after) = rest.split_once(']')?;
+        Some(format!("{before}{}{after}", ip.parse::<Ipv4Addr>().ok()?))
+    };
+    unbracketed().as_deref().unwrap_or(text).parse()
 }

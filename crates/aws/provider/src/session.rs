@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use aws_config::retry::RetryConfig;
 use aws_config::timeout::TimeoutConfig;
-use aws_config::{BehaviorVersion, Region, SdkConfig};
+use aws_config::{Region, SdkConfig};
 use aws_smithy_runtime_api::client::orchestrator::HttpResponse;
 use aws_smithy_runtime_api::client::result::SdkError;
 use aws_smithy_types::error::metadata::ProvideErrorMetadata;
 use backon::Retryable;
 use futures::FutureExt;
 use joiner_apimachinery::LogOnce;
+use joiner_aws_config::CaBundle;
 use joiner_model::cloud::CloudError;
 
 use crate::error::{Result, failed, invalid, is_transient};
@@ -44,7 +45,9 @@ impl Session {
         let timeouts = TimeoutConfig::builder()
             .operation_attempt_timeout(ATTEMPT_TIMEOUT)
             .build();
-        let mut loader = aws_config::defaults(BehaviorVersion::latest()).timeout_config(timeouts);
+        let bundle =
+            CaBundle::from_env().map_err(|error| invalid("BadCaBundle", error.to_string()))?;
+        let mut loader = joiner_aws_config::loader(bundle.as_ref()).timeout_config(timeouts);
         if let Some(region) = region {
             loader = loader.region(Region::new(region.to_owned()));
         }

@@ -16,6 +16,8 @@ mod metrics;
 mod model;
 #[cfg(unix)]
 mod moto;
+#[cfg(unix)]
+mod network;
 mod node;
 mod overload;
 

@@ -235,6 +235,43 @@ fn tags_and_a_boundary_reach_new_and_old_resources_and_a_missing_oidc_provider_i
     assert!(notes("https://b.example.com").contains("lacks the audience"));
 }
 
+#[test]
+fn a_profile_of_aws_login_gives_credentials_and_a_bad_ca_bundle_is_named() {
+    let strict = StrictAws::alone("us-east-1");
+    let folder = tempfile::tempdir().unwrap();
+    let config = folder.path().join("config");
+    let profile = "[default]\nlogin_session = arn:aws:iam::123456789012:user/operator\nregion = us-east-1\n";
+    std::fs::write(&config, profile).unwrap();
+    let token = json!({
+        "accessToken": {
+            "accessKeyId": "signed-in",
+            "secretAccessKey": "test",
+            "sessionToken": "test",
+            "accountId": "123456789012",
+            "expiresAt": "2200-01-01T00:00:00Z",
+        },
+        "tokenType": "aws_sigv4",
+        "refreshToken": "unused",
+        "clientId": "unused",
+        "dpopKey": "unused",
+    });
+    // The cache names a token after the SHA-256 of its session.
+    let cached = "05d4293b920f9332873333ef86001c397e826748e69c2ddcd0f661ed93f13355.json";
+    std::fs::write(folder.path().join(cached), token.to_string()).unwrap();
+    let mut command = joiner(&["catalog", "--from-account"]);
+    command
+        .env_remove("AWS_ACCESS_KEY_ID")
+        .env_remove("AWS_SECRET_ACCESS_KEY")
+        .env("AWS_ENDPOINT_URL", strict.endpoint())
+        .env("AWS_CONFIG_FILE", &config)
+        .env("AWS_LOGIN_CACHE_DIRECTORY", folder.path());
+    let ran = run(&mut command, "");
+    assert!(ran.code == 0 && ran.stdout.contains("m5.large"), "{ran:#?}");
+
+    let ran = run(command.env("AWS_CA_BUNDLE", &config), "");
+    assert!(ran.code == 2 && ran.stderr.contains("AWS_CA_BUNDLE"), "{ran:#?}");
+}
+
 /// Each run is allowed up to three writes and is then refused, as if it had been killed.
 #[test]
 fn apply_and_destroy_finish_wherever_they_were_cut_short() {
