@@ -277,9 +277,13 @@ fn claim_requirements(pool: &NodePool, node: &PlannedNode) -> Vec<Requirement> {
     } else {
         &node.alternatives
     };
+    // A launch tries the first zone before the others.
+    let zones = [&node.offering.zone]
+        .into_iter()
+        .chain(&node.fallback_zones);
     let mut requirements = vec![
         Requirement::new(keys::INSTANCE_TYPE, Operator::In, types),
-        Requirement::equals(keys::ZONE, &node.offering.zone),
+        Requirement::new(keys::ZONE, Operator::In, zones),
         Requirement::equals(keys::CAPACITY_TYPE, node.offering.capacity_type.as_str()),
     ];
     requirements.extend(

@@ -14,6 +14,8 @@ pub struct Plan {
     /// No legal plan that places the same pods has a [`Plan::hourly_cost`] below this, in USD an
     /// hour.
     pub lower_bound: f64,
+    /// How much of the cost, in USD an hour, is for keeping the pools' [`crate::SpotShares`].
+    pub spot_shares_cost: f64,
     pub warnings: Vec<PlanWarning>,
 }
 
@@ -43,6 +45,11 @@ pub struct PlannedNode {
     /// The instance types to list on its NodeClaim, best first, so `instance_type` leads. In this
     /// zone and capacity type, the plan stays legal whichever of them EC2 launches.
     pub alternatives: Vec<String>,
+    /// The other zones in which it may be launched if its own has no capacity. Only a spot node whose
+    /// pods do not mind the zone has any.
+    pub fallback_zones: Vec<String>,
+    /// For a spot node, the prices of the 15 cheapest types that hold its pods, listed or not.
+    pub spot_prices: Vec<f64>,
     /// The value picked for each label that the NodePool's requirements leave open and the instance
     /// does not decide.
     pub chosen_labels: Labels,

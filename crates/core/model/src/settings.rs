@@ -10,7 +10,7 @@ pub use values::parse_duration;
 
 use crate::interruption::{InterruptionSettings, MaintenancePolicies, RebalancePolicy};
 use crate::join::JoinSettings;
-use crate::{DisruptionSettings, Limits};
+use crate::{DisruptionSettings, Limits, OnDemandFloor, SpotShares};
 
 /// The name of the ConfigMap that holds [`CLUSTER_SETTINGS`].
 pub const CONFIG_MAP: &str = "joiner-settings";
@@ -42,6 +42,8 @@ pub struct Settings {
     /// How much dearer than the planned type an alternative on a NodeClaim may be, as a share of
     /// its price.
     pub alternative_margin: f64,
+    /// The same for the few types that an on-demand NodeClaim lists for a shortage.
+    pub fallback_margin: f64,
     pub commitments: Vec<Commitment>,
     pub interruption: InterruptionSettings,
     pub join: JoinSettings,
@@ -69,6 +71,7 @@ impl Default for Settings {
             cluster_limits: Limits::new(),
             priority_cutoff: None,
             alternative_margin: 0.05,
+            fallback_margin: 0.3,
             commitments: Vec::new(),
             interruption: InterruptionSettings::default(),
             join: JoinSettings::default(),
@@ -123,8 +126,9 @@ pub struct PoolSettings {
     pub headroom: f64,
     /// The share of a new node's CPU or memory that several pods of one workload may take together.
     pub max_workload_share: Option<f64>,
-    /// Spot instances are launched only once the pool has this many nodes that are not spot.
-    pub on_demand_floor: u32,
+    /// Spot instances are launched only while this much of the pool is not spot.
+    pub on_demand_floor: OnDemandFloor,
+    pub spot_shares: SpotShares,
     pub disruption: DisruptionSettings,
     pub on_rebalance: Option<RebalancePolicy>,
     pub on_maintenance: MaintenancePolicies,

@@ -25,6 +25,8 @@ pub use search::consolidate;
 pub use search_cache::SearchCache;
 pub use simulate::RemovalSimulator;
 
+use crate::capacity_mix::NodeCapacity;
+
 /// How many sets of nodes one call of [`replace`] tries before it gives up.
 const REPLACEMENT_ROUNDS: usize = 8;
 
@@ -192,7 +194,7 @@ pub fn remove_empty(
     allowed_disruptions: &RemovalBudgets,
 ) -> SearchResult {
     let mut result = SearchResult::default();
-    let mut spare = simulator.on_demand_surplus();
+    let mut mixes = simulator.mixes.clone();
     let mut empty: Vec<_> = state_nodes
         .iter()
         .filter_map(|name| simulator.state_node(name))
@@ -200,8 +202,19 @@ pub fn remove_empty(
         .collect();
     empty.sort_by(|a, b| simulator.cost(b).total_cmp(&simulator.cost(a)));
     empty.retain(|state_node| {
-        let may_go = spare.take(state_node);
+        let pool = state_node.pool.as_deref();
+        let own = NodeCapacity::of_state_node(state_node);
+        let Some(mix) = pool.and_then(|pool| mixes.get_mut(pool)) else {
+            return true;
+        };
+        // Spot nodes are not counted out, because a budget may keep them.
+        if own.is_spot || !mix.has_spot() {
+            return true;
+        }
+        mix.remove(own);
+        let may_go = !mix.is_below_floor();
         if !may_go {
+            mix.add(own);
             result
                 .refused
                 .insert(state_node.name.clone(), KeepReason::OnDemandFloor);

@@ -2,7 +2,10 @@
 
 mod bound;
 mod explain;
-mod node_claims;
+mod fallbacks;
+mod offers;
+mod pod_needs;
+mod spot_shares;
 mod spread;
 mod warnings;
 
@@ -14,8 +17,9 @@ use joiner_model::{CostAdjustments, Placement, Plan, PlannedNode, Pod, Unplaced}
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use self::bound::lower_bound;
+use self::fallbacks::FallbackZones;
 use crate::intern::Numbering;
-use crate::place::{AffordableRoom, Bin, CommitmentBalances, PlacementResult};
+use crate::place::{AffordableRoom, Bin, CommitmentBalances, DraftPlan, PlacementResult};
 use crate::problem::{SchedulingProblem, workload_of};
 
 /// Makes the last adjustments to the new nodes, puts actual pods on them, and adds reasons and
@@ -24,13 +28,17 @@ pub fn finish(mut placed: PlacementResult) -> Plan {
     let unplaced = unplaced(&placed);
     let draft = &mut placed.draft;
     let problem = draft.problem;
-    node_claims::keep_on_demand_floors(draft);
+    offers::keep_on_demand_floors(draft);
     draft
         .nodes
         .sort_by_key(|bin| (!bin.prepaid, Reverse(bin.target)));
-    node_claims::even_out_zones(draft);
+    offers::even_out_zones(draft);
+    let spot_shares_cost = spot_shares::keep_spot_shares(draft);
+    // A spot node that was cut in two counts twice against a floor that is a share.
+    offers::keep_on_demand_floors(draft);
     let mut pods = spread::distribute(draft).into_iter();
-    node_claims::list_alternatives(draft);
+    fallbacks::list_alternatives(draft);
+    let fallback_zones = FallbackZones::new(draft);
 
     let state_nodes = (problem.targets.state_nodes.iter())
         .zip(&mut pods)
@@ -47,12 +55,13 @@ pub fn finish(mut placed: PlacementResult) -> Plan {
         .nodes
         .iter()
         .zip(pods)
-        .map(|(bin, pods)| node(problem, bin, pods, &mut names, &mut balances))
+        .map(|(bin, pods)| node(draft, bin, pods, &fallback_zones, &mut names, &mut balances))
         .collect();
     let mut plan = Plan {
         nodes,
         placements,
         unplaced,
+        spot_shares_cost,
         ..Plan::default()
     };
     plan.warnings = warnings::warnings(problem, &plan);
@@ -60,12 +69,14 @@ pub fn finish(mut placed: PlacementResult) -> Plan {
 }
 
 fn node<'a>(
-    problem: &SchedulingProblem<'a>,
+    draft: &DraftPlan<'_, 'a>,
     bin: &Bin,
     pods: Vec<Arc<Pod>>,
+    fallback_zones: &FallbackZones,
     names: &mut NodeNames<'a>,
     balances: &mut CommitmentBalances,
 ) -> PlannedNode {
+    let problem = draft.problem;
     let offer = &problem.targets.offers[bin.target];
     let mut requests: joiner_model::Resources = pods.iter().map(|pod| &pod.spec.requests).sum();
     let burst_surcharge = problem.surcharge(bin.target, requests.cpu);
@@ -81,6 +92,8 @@ fn node<'a>(
             .iter()
             .map(|listed| problem.targets.offers[*listed].instance_type.name.clone())
             .collect(),
+        fallback_zones: fallback_zones.of(bin, offer, pods.iter().map(Arc::as_ref)),
+        spot_prices: fallbacks::spot_prices(draft, bin),
         chosen_labels: (problem.targets.folded)
             .unfold(&offer.pool_labels.chosen, bin.hostname_counts.open_labels()),
         min_values_relaxed: bin.options.min_values_relaxed,

@@ -12,6 +12,7 @@
 //! All effort is bounded by counts and never by the clock, so the same snapshot always gives the
 //! same plan.
 
+mod capacity_mix;
 pub mod consolidate;
 mod domain_counts;
 mod finish;

@@ -39,7 +39,6 @@ use self::folded_labels::FoldedLabels;
 pub use self::folded_labels::NeededValues;
 pub use self::offers::{Offer, is_of_offering, takes_new_pods, why_empty};
 use self::open_labels::RequestedLabels;
-pub use self::open_labels::{node_selectors, topology_keys};
 pub use self::replica_groups::{ReplicaGroup, workload_of};
 use self::running_pods::RunningPods;
 pub use self::targets::{PlacementTargets, TargetSet};
@@ -105,7 +104,7 @@ impl<'a> SchedulingProblem<'a> {
         let specs = || snapshot.pending.iter().map(|pod| &*pod.spec);
         if snapshot.pending.len() > FEW_PODS
             || specs()
-                .flat_map(topology_keys)
+                .flat_map(PodSpec::topology_keys)
                 .any(|key| key != keys::HOSTNAME)
         {
             return None;

@@ -286,6 +286,23 @@ impl<'a> PoolChecker<'a> {
         {
             report(Rule::LabelNotOpen(key.clone()));
         }
+        let daemon_sets = &self.snapshot.daemon_sets;
+        let minds_zone = !node.fallback_zones.is_empty()
+            && (node.pods.iter().any(|pod| pod.minds_zone())
+                || daemon_sets.iter().any(|set| set.spec.minds_zone()));
+        for zone in &node.fallback_zones {
+            let offering = Offering {
+                zone: zone.clone(),
+                ..own.offering.clone()
+            };
+            let there = LaunchOption {
+                offering: &offering,
+                ..own
+            };
+            if minds_zone || unmet_by(there, |key| key == keys::ZONE).is_some() {
+                report(Rule::FallbackZone(zone.clone()));
+            }
+        }
         let cutoff = self.snapshot.settings.priority_cutoff.unwrap_or(i32::MIN);
         let too_low = node.pods.iter().find(|pod| pod.spec.priority < cutoff);
         violations.extend(too_low.map(|pod| Violation::new(&node.name, pod, Rule::PriorityCutoff)));

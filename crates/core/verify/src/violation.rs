@@ -86,6 +86,8 @@ pub enum Rule {
         instance_type: String,
         requirement: Requirement,
     },
+    #[error("may fall back to {0}, which its pool or its pods do not allow")]
+    FallbackZone(String),
     #[error("its pool does not leave the label {0} open")]
     LabelNotOpen(String),
     #[error("its alternatives have {found} values of {key}, and the pool asks for {wanted}")]

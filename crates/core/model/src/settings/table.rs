@@ -54,6 +54,14 @@ pub const CLUSTER_SETTINGS: &[Setting<Settings>] = &[
         set: |to, text| share(text, 0, 1000).map(|margin| to.alternative_margin = margin),
     },
     Setting {
+        key: "fallback-margin",
+        default: "30%",
+        example: "0%",
+        meaning: "How much dearer an on-demand NodeClaim's fallback types may be. EC2 launches one \
+                  only if it has none of the cheaper types.",
+        set: |to, text| share(text, 0, 1000).map(|margin| to.fallback_margin = margin),
+    },
+    Setting {
         key: "savings-plans",
         default: "",
         example: "compute=12.50, m6i=3",
@@ -247,8 +255,24 @@ pub const POOL_SETTINGS: &[Setting<PoolSettings>] = &[
         key: "on-demand-floor",
         default: "0",
         example: "3",
-        meaning: "Spot is bought only once the pool has this many nodes that are not spot.",
-        set: |to, text| count(text).map(|floor| to.on_demand_floor = floor),
+        meaning: "Spot is bought only once the pool has this many nodes that are not spot. A \
+                  percentage, such as `30%`, is of its nodes and also of its CPU.",
+        set: |to, text| parsed(text).map(|floor| to.on_demand_floor = floor),
+    },
+    Setting {
+        key: "spot-zone-share",
+        default: "60%",
+        example: "100%",
+        meaning: "The most of the pool's spot CPU that plans put in one zone, once it has six spot \
+                  nodes.",
+        set: |to, text| share(text, 1, 100).map(|most| to.spot_shares.zone = most),
+    },
+    Setting {
+        key: "spot-type-share",
+        default: "",
+        example: "50%",
+        meaning: "The same for one instance type in one zone. With none set, a third.",
+        set: |to, text| share(text, 1, 100).map(|most| to.spot_shares.spot_pool = most),
     },
     Setting {
         key: "budget-time-zone",

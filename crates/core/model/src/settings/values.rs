@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use jiff::SignedDuration;
 
-use crate::{Commitment, FeatureGates, Limits, quantity};
+use crate::{Commitment, FeatureGates, Limits, OnDemandFloor, quantity};
 
 type Parsed<T> = Result<T, String>;
 
@@ -157,6 +157,19 @@ pub fn reserved_instances(text: &str) -> Parsed<Vec<Commitment>> {
             count: count(number)?,
         })
     })
+}
+
+impl FromStr for OnDemandFloor {
+    type Err = String;
+
+    fn from_str(text: &str) -> Parsed<Self> {
+        let floor = if text.ends_with('%') {
+            share(text, 0, 100).map(Self::Share)
+        } else {
+            count(text).map(Self::Nodes)
+        };
+        floor.map_err(|_| "expected a number of nodes, or a percentage up to 100%".to_owned())
+    }
 }
 
 /// Unknown gates are ignored, as in Karpenter.

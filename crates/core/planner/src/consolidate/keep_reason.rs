@@ -15,6 +15,7 @@ pub enum KeepReason {
     FewSpotTypes { found: usize, wanted: u32 },
     MinValues(String),
     OnDemandFloor,
+    SpotShares,
     TooManyNodes,
 }
 
@@ -49,6 +50,10 @@ impl fmt::Display for KeepReason {
             Self::OnDemandFloor => {
                 write!(f, "its pool would fall below its floor of on-demand nodes")
             }
+            Self::SpotShares => write!(
+                f,
+                "too much of its pool's spot would be in one zone or of one instance type"
+            ),
             Self::TooManyNodes => write!(
                 f,
                 "its pods would need more new nodes than one move may buy"

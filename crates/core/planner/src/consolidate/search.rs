@@ -266,7 +266,10 @@ impl<'a> ConsolidationPass<'_, 'a> {
             let bought_again = self.simulator.bought_again(&set, &plan);
             let outcome = match self.simulator.evaluate(&set, plan) {
                 // The shortlist hides most spot types, so they are counted again among all offers.
-                Err(KeepReason::FewSpotTypes { .. }) => self.simulator.consolidate(&names(&set)),
+                // That simulation also tries to keep pods off crowded spot nodes.
+                Err(KeepReason::FewSpotTypes { .. } | KeepReason::SpotShares) => {
+                    self.simulator.consolidate(&names(&set))
+                }
                 outcome => outcome,
             };
             match (outcome, &set[..]) {

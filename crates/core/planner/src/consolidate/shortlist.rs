@@ -8,10 +8,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use joiner_model::{
-    Accelerator, InstanceType, NodePool, Offering, PodSpec, PoolSupply, Selector, Snapshot, keys,
+    Accelerator, CapacityType, InstanceType, NodePool, Offering, PodSpec, PoolSupply, Selector,
+    Snapshot, keys,
 };
 
 use crate::problem::{self, Offer};
+
+/// To keep a pool's spot shares, a plan may need this many types for the same pods in each zone.
+const SPOT_CHOICES: usize = 3;
 
 /// For each pool, the offerings that no cheaper one dominates for the pods of a snapshot.
 #[derive(Debug, Clone, Default)]
@@ -45,8 +49,10 @@ impl PodCriteria {
     }
 
     fn note_spec(&mut self, spec: &PodSpec) {
-        problem::node_selectors(spec).for_each(|term| self.note_selector(term));
-        problem::topology_keys(spec).for_each(|key| note(&mut self.labels, key));
+        spec.node_selectors()
+            .for_each(|term| self.note_selector(term));
+        spec.topology_keys()
+            .for_each(|key| note(&mut self.labels, key));
         spec.requests
             .extended
             .keys()
@@ -204,14 +210,16 @@ fn undominated<'a>(
             .iter()
             .map(|key| instance_type.labels.get(key))
             .collect();
-        let zone = minds_zones.then_some(&offering.zone);
+        let is_spot = offering.capacity_type == CapacityType::Spot;
+        let zone = (minds_zones || is_spot).then_some(&offering.zone);
         let front = fronts
             .entry((zone, offering.capacity_type, labels))
             .or_default();
-        if front
+        let enough = if is_spot { SPOT_CHOICES } else { 1 };
+        let dominating = front
             .iter()
-            .any(|cheaper| criteria.dominates(cheaper, instance_type))
-        {
+            .filter(|cheaper| criteria.dominates(cheaper, instance_type));
+        if dominating.take(enough).count() == enough {
             continue;
         }
         if available && offering.reservation.is_none() {

@@ -16,6 +16,7 @@ use rustc_hash::FxHashMap;
 
 use super::savings::cost_per_weight;
 use super::{ChurnPenalties, KeepReason, NodeRemoval, RemovalOptions, needs_room, without};
+use crate::capacity_mix::{CapacityMixes, capacity_mixes};
 
 /// A difference below this many USD an hour is a rounding error.
 pub(super) const NEGLIGIBLE: f64 = 1e-6;
@@ -73,6 +74,7 @@ pub struct RemovalSimulator<'a> {
     pub(super) churn_penalties: &'a ChurnPenalties,
     state_nodes: FxHashMap<&'a str, &'a StateNode>,
     pub(super) pools: FxHashMap<&'a str, PoolFacts<'a>>,
+    pub(super) mixes: CapacityMixes<'a>,
     running_pods: u64,
     /// The work that all simulations so far have taken, by which a pass knows when to stop.
     pub(super) work: Cell<u64>,
@@ -98,6 +100,7 @@ impl<'a> RemovalSimulator<'a> {
                 .map(|state_node| (state_node.name.as_str(), &**state_node))
                 .collect(),
             pools: facts.collect(),
+            mixes: capacity_mixes(snapshot),
             running_pods: snapshot
                 .state_nodes
                 .iter()
@@ -111,7 +114,13 @@ impl<'a> RemovalSimulator<'a> {
     pub fn consolidate(&self, names: &[String]) -> Result<NodeRemoval, KeepReason> {
         let set = self.state_nodes_named(names);
         let plan = self.plan(&set, &BTreeSet::new());
-        self.evaluate(&set, plan)
+        match self.evaluate(&set, plan) {
+            // The pods may also fit on the nodes that are not crowded.
+            Err(KeepReason::SpotShares) => self
+                .evaluate(&set, self.plan(&set, &self.crowded_nodes(&set)))
+                .or(Err(KeepReason::SpotShares)),
+            outcome => outcome,
+        }
     }
 
     /// Simulates removing the nodes that an earlier removal left for later. Its first step is
@@ -237,16 +246,20 @@ impl<'a> RemovalSimulator<'a> {
             .collect()
     }
 
-    /// Returns the nodes whose pods the plan only moves to a new node of their own that is no
-    /// cheaper.
-    pub(super) fn swapped_like_for_like(&self, set: &[&StateNode], plan: &Plan) -> BlockingNodes {
-        let homes: FxHashMap<_, _> = set
-            .iter()
+    /// Returns the node of each pod that a removal must find room for.
+    pub(super) fn homes<'h>(&self, set: &[&'h StateNode]) -> FxHashMap<*const Pod, &'h StateNode> {
+        set.iter()
             .flat_map(|state_node| {
                 self.pods(state_node)
                     .map(move |pod| (Arc::as_ptr(pod), *state_node))
             })
-            .collect();
+            .collect()
+    }
+
+    /// Returns the nodes whose pods the plan only moves to a new node of their own that is no
+    /// cheaper.
+    pub(super) fn swapped_like_for_like(&self, set: &[&StateNode], plan: &Plan) -> BlockingNodes {
+        let homes = self.homes(set);
         let like_for_like = |node: &PlannedNode| {
             let home = homes.get(&Arc::as_ptr(node.pods.first()?))?;
             let same_pods = node.pods.len() == self.pods(home).count()
@@ -310,13 +323,10 @@ impl<'a> RemovalSimulator<'a> {
                 min_saving: found.min_saving,
             });
         }
-        let mut spare = self.on_demand_surplus();
-        found.plan.nodes.iter().for_each(|node| spare.add(node));
-        if !set.iter().all(|state_node| spare.take(state_node)) {
-            return Err(KeepReason::OnDemandFloor);
-        }
+        self.check_floors(set, &found.plan)?;
         self.keep_cheaper_alternatives(&mut found)?;
         self.check_spot(set, &found.plan)?;
+        self.check_spot_shares(set, &found.plan)?;
         Ok(found)
     }
 

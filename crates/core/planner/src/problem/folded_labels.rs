@@ -11,7 +11,7 @@ use itertools::Itertools;
 use joiner_model::{Labels, Operator, PodSpec, Requirement, Selector, Snapshot};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::open_labels::{RequestedLabels, node_selectors, open_keys};
+use super::open_labels::{RequestedLabels, open_keys};
 use super::replica_groups::ReplicaGroup;
 use super::topology_groups::{PodQuery, TopologyGroup, TopologyGroupIndex};
 use crate::intern::Numbering;
@@ -178,7 +178,7 @@ fn fold<'a>(
         let of_terms = spec.node_terms.iter().flat_map(|term| &term.0);
         let optional = of_terms.filter(|rule| !always_required(spec).contains(rule));
         telling.extend(optional.filter(|rule| rule.key == key));
-        let all = node_selectors(spec).flat_map(|term| &term.0);
+        let all = spec.node_selectors().flat_map(|term| &term.0);
         for rule in all.filter(|rule| rule.key == key) {
             if rule.operator == Operator::In && !counts_others {
                 needs.insert(rule);

@@ -65,6 +65,10 @@ impl Offer<'_> {
         self.offering.capacity_type == CapacityType::Reserved
     }
 
+    pub fn is_spot(&self) -> bool {
+        self.offering.capacity_type == CapacityType::Spot
+    }
+
     fn is_metal(&self) -> bool {
         self.instance_type
             .name

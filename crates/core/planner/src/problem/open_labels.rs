@@ -33,12 +33,14 @@ pub struct RequestedLabels<'a> {
 impl<'a> RequestedLabels<'a> {
     pub fn note_pod(&mut self, spec: &'a PodSpec) {
         self.pods.push(spec);
-        node_selectors(spec).for_each(|term| self.note_values(term));
+        spec.node_selectors()
+            .for_each(|term| self.note_values(term));
         self.note_topology_keys(spec);
     }
 
     pub fn note_daemon(&mut self, spec: &'a PodSpec) {
-        node_selectors(spec).for_each(|term| self.note_selector(term));
+        spec.node_selectors()
+            .for_each(|term| self.note_selector(term));
         self.note_topology_keys(spec);
     }
 
@@ -49,7 +51,10 @@ impl<'a> RequestedLabels<'a> {
     }
 
     fn note_topology_keys(&mut self, spec: &'a PodSpec) {
-        for key in topology_keys(spec).filter(|key| !keys::is_set_by_instance(key)) {
+        for key in spec
+            .topology_keys()
+            .filter(|key| !keys::is_set_by_instance(key))
+        {
             self.named.entry(key).or_default();
             self.topology_keys.insert(key);
         }
@@ -127,7 +132,7 @@ impl<'a> RequestedLabels<'a> {
                     let mut rules = rules.clone().filter(|rule| rule.key == *key);
                     rules.all(|rule| self.folded.accepts(rule, value.as_deref()))
                 });
-                let spreads = topology_keys(spec).any(|own| own == key);
+                let spreads = spec.topology_keys().any(|own| own == key);
                 let most = if spreads { usize::MAX } else { 1 };
                 (*key, accepted.take(most).cloned().collect())
             });
@@ -200,35 +205,6 @@ fn combinations(candidates: &[Candidates]) -> Vec<Labels> {
         choices = extended.take(most).collect();
     }
     choices
-}
-
-/// Returns all node selector terms of a pod, both required and preferred.
-pub fn node_selectors(spec: &PodSpec) -> impl Iterator<Item = &Selector> {
-    let preferred = spec
-        .preferred_node_terms
-        .iter()
-        .map(|preference| &preference.term);
-    spec.node_terms
-        .iter()
-        .chain(preferred)
-        .chain([&spec.node_selector])
-}
-
-/// Returns the topology key of each of a pod's affinities, anti-affinities and spreads.
-pub fn topology_keys(spec: &PodSpec) -> impl Iterator<Item = &String> {
-    let preferred = spec
-        .preferred_affinity
-        .iter()
-        .chain(&spec.preferred_anti_affinity)
-        .map(|preference| &preference.term);
-    let terms = spec
-        .affinity
-        .iter()
-        .chain(&spec.anti_affinity)
-        .chain(preferred);
-    terms
-        .map(|term| &term.topology_key)
-        .chain(spec.spread.iter().map(|rule| &rule.topology_key))
 }
 
 /// Returns values that meet the requirement, as far as they can be derived from those that it

@@ -12,6 +12,7 @@ mod random_claims;
 mod reasons;
 mod replicas;
 mod rules;
+mod spot;
 mod support;
 mod tenants;
 mod volumes;

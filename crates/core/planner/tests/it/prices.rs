@@ -150,24 +150,6 @@ fn a_burstable_type_pays_for_cpu_above_its_baseline() {
 }
 
 #[test]
-fn alternatives_stay_near_the_price_but_spot_lists_fifteen() {
-    let on_demand = full_plan(&snapshot(
-        [family_pool("default", &["c5", "c6i", "r6a"])],
-        web(1),
-    ));
-    assert_eq!(
-        itertools::sorted(&on_demand.nodes[0].alternatives).collect::<Vec<_>>(),
-        ["c5.large", "c6i.large"]
-    );
-    assert_eq!(
-        full_plan(&snapshot([spot_pool()], web(1))).nodes[0]
-            .alternatives
-            .len(),
-        15
-    );
-}
-
-#[test]
 fn headroom_is_left_free() {
     let plan = full_plan(&snapshot(
         [edited(family_pool("default", &["c6a"]), |pool| {
@@ -250,7 +232,7 @@ fn spot_waits_for_the_floor_of_on_demand_nodes() {
     );
     let plan = full_plan(&snapshot(
         [edited(spot_pool(), |pool| {
-            pool.settings.on_demand_floor = 2
+            pool.settings.on_demand_floor = OnDemandFloor::Nodes(2)
         })],
         [pods],
     ));

@@ -159,7 +159,11 @@ impl Generator {
             pool.limits = self.few(3, Self::limit).into_iter().collect();
             pool.settings.headroom = self.pick(&[0.0, 0.0, 0.2]);
             pool.settings.max_workload_share = self.one_in(8).then_some(0.5);
-            pool.settings.on_demand_floor = self.pick(&[0, 0, 2]);
+            pool.settings.on_demand_floor = self.pick(&[
+                OnDemandFloor::Nodes(0),
+                OnDemandFloor::Share(0.3),
+                OnDemandFloor::Nodes(2),
+            ]);
         })
     }
 

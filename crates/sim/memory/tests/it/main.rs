@@ -13,5 +13,6 @@ mod lifecycle;
 mod partly_read;
 mod provisioning;
 mod random;
+mod spot;
 mod termination;
 mod volumes;

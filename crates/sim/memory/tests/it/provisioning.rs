@@ -166,15 +166,18 @@ fn waiting_pods_are_served_once_a_pool_allows_them() {
 
 #[test]
 fn the_plan_holds_whatever_order_nodes_come_in() {
-    for seed in 0..6 {
+    // EC2 may give any listed type, so the margins bound the cost.
+    let without_fallbacks = (0..6).map(|seed| (seed, 0.0, 1.05));
+    for (seed, fallback_margin, most) in without_fallbacks.chain([(6, 0.3, 1.3), (7, 0.3, 1.3)]) {
         let mut sim = cluster(&["c6a", "m6a", "r6a"], seed);
+        sim.configure(|settings| settings.fallback_margin = fallback_margin);
         sim.cloud.timing.jitter = 2.0;
         sim.delays.jitter = 3.0;
         sim.cloud.faults.other_type = 0.5;
         apply_mix(&mut sim);
         sim.settle();
         assert_first_plan_was_enough(&sim);
-        assert!(sim.hourly_cost() <= 1.05 * sim.log.decided("provisioned")[0].cost_change + 1e-9);
+        assert!(sim.hourly_cost() <= most * sim.log.decided("provisioned")[0].cost_change + 1e-9);
     }
 }
 
@@ -235,7 +238,7 @@ fn a_plan_is_checked_against_the_pool_as_it_is_at_its_return() {
 }
 
 #[test]
-fn a_type_without_capacity_is_replaced_within_seconds() {
+fn a_type_without_capacity_is_replaced_within_the_same_claim() {
     let mut sim = cluster(&["c6a", "m6a"], 1);
     sim.cloud.shortages.push(UnavailableOffering {
         instance_type: Some("c6a.large".into()),
@@ -246,7 +249,7 @@ fn a_type_without_capacity_is_replaced_within_seconds() {
     sim.settle();
     assert_eq!(sim.instance_types(), ["m6a.large"]);
     assert_eq!(sim.cluster().claims().count(), 1);
-    assert!(!sim.log.recorded("InsufficientCapacityError").is_empty());
+    assert!(sim.log.recorded("InsufficientCapacityError").is_empty());
 }
 
 #[test]

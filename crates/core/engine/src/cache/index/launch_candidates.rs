@@ -8,7 +8,7 @@ use joiner_model::{
     CapacityType, InstanceType, Labels, NodeClaim, NodePool, Offering, Operator, Requirement, keys,
 };
 
-use super::Index;
+use super::{Index, StateNodeId};
 
 /// One launch offers EC2 at most this many instance types.
 const MAX_INSTANCE_TYPES: usize = 60;
@@ -62,9 +62,11 @@ impl Index {
                 break;
             }
         }
-        // A NodeClaim that Joiner created lists its instance types best first. Any other gets the
-        // cheapest first.
-        if !PLANNED_PODS.is_present(&claim.annotations) {
+        // A NodeClaim that Joiner created lists its instance types and zones best first. Any other
+        // gets the cheapest first.
+        if PLANNED_PODS.is_present(&claim.annotations) {
+            self.keep_next_zones(claim, &instance_types, &mut offered);
+        } else {
             offered.sort_by(|(_, a), (_, b)| a[0].price.total_cmp(&b[0].price));
         }
         let candidate = |(instance_type, offerings): (&InstanceType, _)| LaunchCandidate {
@@ -78,6 +80,34 @@ impl Index {
             .take(MAX_INSTANCE_TYPES)
             .map(candidate)
             .collect()
+    }
+
+    /// Keeps the offerings of a NodeClaim's planned zone or, if it has none left, those of its
+    /// fallback zones that cost no more than on-demand would.
+    fn keep_next_zones(
+        &self,
+        claim: &NodeClaim,
+        listed: &[&InstanceType],
+        offered: &mut Vec<(&InstanceType, Vec<Offering>)>,
+    ) {
+        let [planned, _, ..] = listed_values(claim, keys::ZONE) else {
+            return;
+        };
+        let mut all = offered.iter().flat_map(|(_, offerings)| offerings);
+        // A pod that was nominated for the NodeClaim after its plan may count on the zone.
+        let stays = all.any(|offering| offering.zone == *planned)
+            || self
+                .nominated_pods(&StateNodeId::Claim(claim.name.clone()))
+                .any(|pod| pod.minds_zone());
+        let on_demand_price = (listed.iter().flat_map(|listed| &listed.offerings))
+            .filter(|offering| offering.capacity_type == CapacityType::OnDemand)
+            .fold(f64::INFINITY, |least, offering| least.min(offering.price));
+        offered.retain_mut(|(_, offerings)| {
+            offerings.retain(|offering| {
+                offering.zone == *planned || (!stays && offering.price <= on_demand_price)
+            });
+            !offerings.is_empty()
+        });
     }
 
     /// Returns whether a NodePool's requirements rule out everything that its EC2NodeClass can

@@ -18,6 +18,8 @@ pub struct PlanDocument<'a> {
     hourly_cost: f64,
     monthly_cost: f64,
     lower_bound: f64,
+    /// The part of the cost that spreading spot over zones and instance types adds.
+    spot_shares_cost: f64,
     extras: CostAdjustments,
     nodes: Vec<NewNodeEntry<'a>>,
     existing_nodes: Vec<ExistingNodeEntry<'a>>,
@@ -49,6 +51,8 @@ struct NewNodeEntry<'a> {
     hourly_cost: f64,
     extras: CostAdjustments,
     alternatives: &'a [String],
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    fallback_zones: &'a [String],
     #[serde(skip_serializing_if = "Labels::is_empty")]
     labels: &'a Labels,
     allocatable: BTreeMap<String, String>,
@@ -81,6 +85,7 @@ impl<'a> PlanDocument<'a> {
             hourly_cost: rounded(plan.hourly_cost()),
             monthly_cost: (plan.hourly_cost() * HOURS_A_MONTH * 100.0).round() / 100.0,
             lower_bound: rounded(plan.lower_bound.min(plan.hourly_cost())),
+            spot_shares_cost: rounded(plan.spot_shares_cost),
             extras: CostAdjustments::of(&plan.nodes),
             nodes: plan.nodes.iter().map(NewNodeEntry::new).collect(),
             existing_nodes: plan
@@ -133,6 +138,7 @@ impl<'a> NewNodeEntry<'a> {
             hourly_cost: rounded(node.offering.price),
             extras: CostAdjustments::of(std::slice::from_ref(node)),
             alternatives: &node.alternatives,
+            fallback_zones: &node.fallback_zones,
             labels: &node.chosen_labels,
             allocatable: node.allocatable.to_quantities(),
             requests: node.requests.to_quantities(),

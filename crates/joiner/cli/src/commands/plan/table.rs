@@ -144,6 +144,7 @@ fn totals(plan: &Plan, snapshot: &Snapshot) -> String {
             hourly_and_monthly(cost)
         ));
         lines.extend(bound(plan));
+        lines.extend(spot_shares(plan));
         lines.extend(extras(plan));
     }
     let settled: usize = plan
@@ -179,6 +180,16 @@ fn bound(plan: &Plan) -> Option<String> {
     } else {
         None
     }
+}
+
+fn spot_shares(plan: &Plan) -> Option<String> {
+    let cost = plan.spot_shares_cost;
+    (cost >= 0.00005).then(|| {
+        format!(
+            "Spreading spot over zones and instance types adds ${cost:.4} an hour; a pool's \
+             joiner.sh/spot-zone-share and spot-type-share loosen it"
+        )
+    })
 }
 
 fn extras(plan: &Plan) -> Vec<String> {

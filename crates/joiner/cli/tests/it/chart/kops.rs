@@ -17,7 +17,8 @@ const AUDIENCE: &str = "amazonaws.com";
 
 #[test]
 fn the_controllers_token_is_one_that_kops_and_the_role_accept_and_the_crds_stay_kopss() {
-    let template = format!("template joiner {CHART} --set=clusterName=own --values=deploy/kops/values.yaml");
+    let template =
+        format!("template joiner {CHART} --set=clusterName=own --values=deploy/kops/values.yaml");
     let rendered = succeed(&mut helm(Path::new("/dev/null"), &template), "").stdout;
     assert!(rendered.contains(&format!("audience: {AUDIENCE}\n")));
     assert!(rendered.contains("StaticCapacity=true"));
@@ -39,7 +40,10 @@ fn the_sample_class_keeps_to_its_groups_subnets_and_asks_for_a_public_address() 
     let sample = fs::read_to_string(root().join("deploy/kops/nodepool.yaml")).unwrap();
     let class = &serde_saphyr::from_multiple::<Value>(&sample).unwrap()[0]["spec"];
     assert_eq!(class["associatePublicIPAddress"], true);
-    assert_eq!(class["subnetSelectorTerms"][0]["tags"]["kops.k8s.io/instance-group/GROUP_HERE"], "true");
+    assert_eq!(
+        class["subnetSelectorTerms"][0]["tags"]["kops.k8s.io/instance-group/GROUP_HERE"],
+        "true"
+    );
 }
 
 #[test]

@@ -240,7 +240,8 @@ fn a_profile_of_aws_login_gives_credentials_and_a_bad_ca_bundle_is_named() {
     let strict = StrictAws::alone("us-east-1");
     let folder = tempfile::tempdir().unwrap();
     let config = folder.path().join("config");
-    let profile = "[default]\nlogin_session = arn:aws:iam::123456789012:user/operator\nregion = us-east-1\n";
+    let profile =
+        "[default]\nlogin_session = arn:aws:iam::123456789012:user/operator\nregion = us-east-1\n";
     std::fs::write(&config, profile).unwrap();
     let token = json!({
         "accessToken": {
@@ -269,7 +270,10 @@ fn a_profile_of_aws_login_gives_credentials_and_a_bad_ca_bundle_is_named() {
     assert!(ran.code == 0 && ran.stdout.contains("m5.large"), "{ran:#?}");
 
     let ran = run(command.env("AWS_CA_BUNDLE", &config), "");
-    assert!(ran.code == 2 && ran.stderr.contains("AWS_CA_BUNDLE"), "{ran:#?}");
+    assert!(
+        ran.code == 2 && ran.stderr.contains("AWS_CA_BUNDLE"),
+        "{ran:#?}"
+    );
 }
 
 /// Each run is allowed up to three writes and is then refused, as if it had been killed.

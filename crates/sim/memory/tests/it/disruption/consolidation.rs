@@ -191,7 +191,7 @@ fn the_floor_of_on_demand_nodes_is_kept() {
     let both = pool("default").capacity_types(&[CapacityType::OnDemand, CapacityType::Spot]);
     sim.apply(
         both.budget(ALL)
-            .with(|pool| pool.settings.on_demand_floor = 1),
+            .with(|pool| pool.settings.on_demand_floor = joiner_model::OnDemandFloor::Nodes(1)),
     );
     add_nodes(&mut sim, "default", "c6a.large", 3);
     sim.apply(deployment("web", 1).select(keys::CAPACITY_TYPE, "spot"));
