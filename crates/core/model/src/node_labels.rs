@@ -19,7 +19,7 @@ impl NodePool {
         labels
     }
 
-    /// Whether the pool's nodes are Dedicated Instances.
+    /// Whether all the pool's nodes are Dedicated Instances.
     pub fn is_dedicated(&self) -> bool {
         is_dedicated(&self.template.labels, &self.template.requirements)
     }
@@ -32,14 +32,20 @@ impl NodeClaim {
     }
 }
 
+impl Requirement {
+    pub fn rules_out_shared_tenancy(&self) -> bool {
+        self.key == keys::TENANCY && !self.accepts(Some("default"))
+    }
+}
+
 /// Dedicated Instances cost more, so they are bought only where shared hardware is ruled out.
 fn is_dedicated(labels: &Labels, requirements: &[Requirement]) -> bool {
-    let rules_out_shared =
-        |rule: &Requirement| rule.key == keys::TENANCY && !rule.accepts(Some("default"));
     labels
         .get(keys::TENANCY)
         .is_some_and(|tenancy| tenancy == "dedicated")
-        || requirements.iter().any(rules_out_shared)
+        || requirements
+            .iter()
+            .any(Requirement::rules_out_shared_tenancy)
 }
 
 impl PlannedNode {
@@ -51,6 +57,8 @@ impl PlannedNode {
     pub fn labels(&self, pool: &NodePool, instance_type: &InstanceType) -> Labels {
         let mut labels = pool.node_labels(&self.chosen_labels);
         labels.extend(instance_type.labels.clone());
+        // A plan may choose another tenancy than the instance type's.
+        labels.extend(self.chosen_labels.clone());
         labels.extend(
             self.offering
                 .labels()

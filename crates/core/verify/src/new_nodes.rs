@@ -282,7 +282,7 @@ impl<'a> PoolChecker<'a> {
         for key in node
             .chosen_labels
             .keys()
-            .filter(|key| !is_open(self.pool, key))
+            .filter(|key| !is_open(self.pool, key) && *key != keys::TENANCY)
         {
             report(Rule::LabelNotOpen(key.clone()));
         }

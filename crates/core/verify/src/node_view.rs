@@ -34,6 +34,7 @@ impl<'a> LaunchOption<'a> {
         match key {
             keys::NODE_POOL => Some(&self.pool.name),
             keys::NODE_CLASS => Some(&self.pool.template.node_class),
+            keys::TENANCY if self.chosen.contains_key(key) => Some(&self.chosen[key]),
             keys::REGISTERED | keys::INITIALIZED => Some("true"),
             _ => (self
                 .offering

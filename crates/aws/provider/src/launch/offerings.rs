@@ -17,7 +17,6 @@ const MAX_TYPES: usize = 60;
 const MAX_TEMPLATES: usize = 50;
 const MAX_OVERRIDES: usize = 300;
 const EFA: &str = "vpc.amazonaws.com/efa";
-const TENANCY: &str = "karpenter.k8s.aws/instance-tenancy";
 
 /// An offering that goes into the fleet, with its launch template.
 pub(super) struct FleetOffering<'a> {
@@ -39,7 +38,7 @@ impl Aws {
         let cluster = self.cluster(class.family()).await?;
         let placement_group_id = self.placement_group_id(class).await?;
         let common = TemplateVariant {
-            dedicated: needs_dedicated(claim),
+            dedicated: claim.is_dedicated(),
             partition: if placement_group_id.is_some() {
                 partition(claim)
             } else {
@@ -166,18 +165,6 @@ fn market(offering: &Offering) -> Market {
         None if offering.capacity_type == CapacityType::Spot => Market::Spot,
         None => Market::OnDemand,
     }
-}
-
-fn needs_dedicated(claim: &NodeClaim) -> bool {
-    claim
-        .labels
-        .get(TENANCY)
-        .is_some_and(|tenancy| tenancy == "dedicated")
-        || claim
-            .template
-            .requirements
-            .iter()
-            .any(|rule| rule.key == TENANCY && !rule.accepts(Some("default")))
 }
 
 /// Returns the placement group partition to ask for. EC2 picks one unless the NodeClaim restricts

@@ -155,9 +155,12 @@ impl Shortlist {
                 .filter(|types| !types.is_empty())?
                 .into();
             // The remaining types all meet these requirements, so no plan needs to check them
-            // again.
-            let is_of_type =
-                |key: &str| keys::is_set_by_instance(key) && !problem::is_of_offering(key);
+            // again. The tenancy is the plan's to choose.
+            let is_of_type = |key: &str| {
+                keys::is_set_by_instance(key)
+                    && !problem::is_of_offering(key)
+                    && key != keys::TENANCY
+            };
             let mut pool = NodePool::clone(&supply.pool);
             pool.template
                 .requirements

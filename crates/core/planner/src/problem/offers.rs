@@ -14,6 +14,9 @@ use crate::intern::Numbering;
 
 /// This is added to the cost of each node so that, at equal cost, the plan with fewer nodes wins.
 const NODE_TIE_BREAK: f64 = 1e-11;
+/// The catalogue has no prices of Dedicated Instances, which are dearer. This is added to their cost,
+/// so that they are bought only for the pods that ask for them.
+const DEDICATED_TIE_BREAK: f64 = 1e-8;
 
 /// The labels that the offering decides, as opposed to the instance type or the pool.
 const OFFERING_KEYS: [&str; 6] = [
@@ -134,8 +137,17 @@ fn pool_labels(pool: &NodePool, chosen: Labels) -> PoolLabels {
     labels.retain(|key, _| {
         key == keys::NODE_POOL || key == keys::NODE_CLASS || !keys::is_set_by_instance(key)
     });
+    labels.extend(chosen.clone());
     labels.extend(keys::LIFECYCLE_LABELS.map(|(key, value)| (key.to_owned(), value.to_owned())));
     PoolLabels { chosen, labels }
+}
+
+/// Adds a copy of each choice of labels for a Dedicated Instance.
+fn add_dedicated(choices: &mut Vec<Labels>) {
+    for mut choice in choices.clone() {
+        choice.insert(keys::TENANCY.to_owned(), "dedicated".to_owned());
+        choices.push(choice);
+    }
 }
 
 /// Returns the pool's requirements. A template label that the instance decides, such as its zone,
@@ -172,6 +184,7 @@ pub fn offers<'a>(
     let mut offers = Vec::new();
     let mut claim_groups = Numbering::default();
     let kinds = offer_kinds(snapshot);
+    let wants_dedicated = requested_labels.wants_dedicated();
     for (pool_index, supply) in snapshot
         .pools
         .iter()
@@ -183,8 +196,19 @@ pub fn offers<'a>(
         let (of_offering, of_type): (Vec<_>, Vec<_>) = requirements(pool)
             .into_iter()
             .partition(|requirement| is_of_offering(&requirement.key));
-        let choices = requested_labels.choices(pool).into_iter();
+        let mut choices = requested_labels.choices(pool);
+        if wants_dedicated && !pool.is_dedicated() {
+            add_dedicated(&mut choices);
+        }
+        let choices = choices.into_iter();
         for (labels_index, (chosen, &preempts)) in choices.cartesian_product(kinds).enumerate() {
+            let is_dedicated = chosen.contains_key(keys::TENANCY);
+            let tie_break = NODE_TIE_BREAK
+                + if is_dedicated {
+                    DEDICATED_TIE_BREAK
+                } else {
+                    0.0
+                };
             let pool_labels = Rc::new(pool_labels(pool, chosen));
             let allows_type = |instance_type: &InstanceType| {
                 let any = instance_type.offerings.first();
@@ -202,6 +226,8 @@ pub fn offers<'a>(
             for instance_type in supply.types.iter() {
                 if (offers.len() > before && !is_of_use(pool_index, instance_type))
                     || !allows_type(instance_type)
+                    // Few burstable types are sold with dedicated tenancy.
+                    || (is_dedicated && instance_type.burst.is_some())
                 {
                     continue;
                 }
@@ -224,7 +250,7 @@ pub fn offers<'a>(
                         offering,
                         pool_labels: Rc::clone(&pool_labels),
                         claim_group: claim_groups.intern(claim_group),
-                        cost: offering.price.max(0.0) + pool.settings.node_cost + NODE_TIE_BREAK,
+                        cost: offering.price.max(0.0) + pool.settings.node_cost + tie_break,
                         available: supply.blocked.is_none() && !is_unavailable,
                         preempts,
                     });

@@ -98,6 +98,12 @@ impl<'a> RequestedLabels<'a> {
         self.other_selectors.iter().copied()
     }
 
+    /// Returns whether a pending pod asks for dedicated tenancy.
+    pub fn wants_dedicated(&self) -> bool {
+        let mut terms = self.pods.iter().flat_map(|spec| node_selectors(spec));
+        terms.any(|term| term.0.iter().any(Requirement::rules_out_shared_tenancy))
+    }
+
     /// Returns the combinations of values for the pool's open labels that could matter to a pod.
     /// An empty list means that the pool's requirements contradict each other.
     pub fn choices(&self, pool: &NodePool) -> Vec<Labels> {

@@ -14,5 +14,6 @@ mod partly_read;
 mod provisioning;
 mod random;
 mod spot;
+mod tenancy;
 mod termination;
 mod volumes;
