@@ -9,6 +9,7 @@
 //! pods that each distinct selector matches.
 
 mod binding;
+mod binding_round;
 mod claims;
 mod domains;
 mod fit;
@@ -25,6 +26,7 @@ use joiner_model::{NodePhase, Plan, PlannedNode, Pod, Snapshot, StateNode};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use binding::BindingChecker;
+pub use binding_round::BindingRound;
 pub use violation::{Rule, Violation};
 
 use fit::{NodeRoom, PodLoad};

@@ -18,7 +18,7 @@ use joiner_model::{
     ApiCall, ApiError, ApiResult, ConditionType, Kind, Node, NodeClaim, ObjectKey, Pod,
     SignedDuration, Timestamp,
 };
-use joiner_verify::{BindingChecker, Rule};
+use joiner_verify::BindingRound;
 
 use self::expiry::expire_nominations;
 use self::hold::Holds;
@@ -206,33 +206,16 @@ impl PodBinder {
             return;
         }
         let snapshot = cx.cache.snapshot_for_binding(&queue);
-        let mut binder = BindingChecker::new(&snapshot);
-        let mut left: Vec<_> = queue.iter().collect();
+        let round = BindingRound::of(&snapshot, &queue);
+        for (node, pod) in round.bound {
+            self.send_binding(cx, node, pod);
+        }
         let mut misfits = BTreeMap::<&str, BTreeSet<String>>::new();
-        let mut before = usize::MAX;
-        while left.len() < before {
-            before = left.len();
-            // The replicas of a workload come in a row, and what blocks one of them blocks the
-            // next.
-            let mut blocked = None;
-            left.retain(|(node, pod)| {
-                let attempt = Some((node, Arc::as_ptr(&pod.spec)));
-                if blocked != attempt {
-                    match binder.bind(node, pod).map_err(|fault| fault.rule) {
-                        Err(Rule::Spread { .. } | Rule::Affinity(_) | Rule::AntiAffinity(_)) => {
-                            blocked = attempt
-                        }
-                        Err(_) => {
-                            misfits.entry(node).or_default().insert(pod.id());
-                        }
-                        Ok(()) => self.send_binding(cx, node, pod),
-                    }
-                }
-                blocked == attempt
-            });
+        for (node, pod) in round.misfits {
+            misfits.entry(node).or_default().insert(pod.id());
         }
         for (node, landing) in &mut self.landing {
-            landing.blocked = left.iter().any(|(target, _)| target == node);
+            landing.blocked = round.blocked.iter().any(|(target, _)| target == node);
             if let Some(misfits) = misfits.get(node.as_str()) {
                 cx.cache
                     .release_nominations_where(&landing.id, |pod| misfits.contains(&pod.id()));
