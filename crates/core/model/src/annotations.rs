@@ -46,6 +46,11 @@ pub const LANDING: VersionedAnnotation = VersionedAnnotation {
 pub const RECENT_DISRUPTIONS: VersionedAnnotation = VersionedAnnotation {
     key: "joiner.sh/recent-disruptions",
 };
+/// On a NodePool, how often consolidation had moved each workload at one time, as `UNIX_SECONDS` and
+/// then `NAMESPACE/NAME=MOVES` for each.
+pub const RECENT_MOVES: VersionedAnnotation = VersionedAnnotation {
+    key: "joiner.sh/recent-moves",
+};
 /// On an EC2NodeClass, a [`Backoff`](crate::join::Backoff) as JSON.
 pub const BACKOFF: VersionedAnnotation = VersionedAnnotation {
     key: "joiner.sh/backoff",

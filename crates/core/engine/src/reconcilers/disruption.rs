@@ -36,7 +36,6 @@ use joiner_model::{
     ApiCall, ApiResult, DisruptionBudget, DisruptionReason, Kind, NodePhase, Pod, SignedDuration,
     Timestamp, UnavailableOffering,
 };
-use joiner_planner::consolidate::KeepReason;
 
 pub use self::assess::{Assessment, DisruptionStatus, assess, disruption_statuses};
 pub use self::blockers::Blocker;
@@ -78,7 +77,8 @@ pub(crate) struct Disrupter {
     has_scanned: bool,
     /// Searches have been giving way to provisioning since this time.
     yielding_since: Option<Timestamp>,
-    searching: bool,
+    /// A search is running on this revision of the cache.
+    searching: Option<u64>,
     executions: Vec<Execution>,
     executions_begun: u64,
     search_state: SearchState,
@@ -91,8 +91,8 @@ pub(crate) struct Disrupter {
     /// Commands avoid these offerings until the time given. An ordinary mark of unavailability is
     /// too short for that, because the same command would fail again each time the mark expired.
     avoided: BTreeMap<UnavailableOffering, Timestamp>,
-    /// This says, for each node, why the last search left it alone.
-    refused: BTreeMap<String, (DisruptionReason, KeepReason)>,
+    /// For each drifted node that could not be replaced, the cache's revision at the last try.
+    refused: BTreeMap<String, u64>,
     /// This has the message of the last event on each node, so that only a change is reported.
     last_event: BTreeMap<String, String>,
     checked_budgets: BTreeMap<String, CheckedBudgets>,
@@ -256,10 +256,10 @@ impl Disrupter {
                         .iter()
                         .all(|candidate| candidate.pool != *pool)
                 });
-                if execution.command.reason == DisruptionReason::Underutilized {
-                    for pod in &pods {
-                        self.churn.count(&cx.cache, pod, cx.now);
-                    }
+                if execution.command.reason == DisruptionReason::Underutilized
+                    && let Some(first) = execution.candidates.first()
+                {
+                    self.churn.record(cx, &first.pool, &pods);
                 }
             }
             CommandProgress::Done => {

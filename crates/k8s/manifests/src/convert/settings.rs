@@ -43,7 +43,7 @@ pub fn pool_settings(
         // setting.
         let Some(name) = key
             .strip_prefix(ANNOTATION_PREFIX)
-            .filter(|name| *name != "recent-disruptions")
+            .filter(|name| !["recent-disruptions", "recent-moves"].contains(name))
         else {
             continue;
         };

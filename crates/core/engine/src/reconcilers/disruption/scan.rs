@@ -232,13 +232,11 @@ impl Disrupter {
                 if allowed.nodes == 0 {
                     continue;
                 }
-                // Nodes that could not be replaced last time must not keep the others from being
+                // Nodes that could not be replaced take turns, so that none keeps another from being
                 // tried.
-                members.sort_by_key(|(_, candidate)| {
-                    self.refused
-                        .get(&candidate.node)
-                        .is_some_and(|(last, _)| *last == DisruptionReason::Drifted)
-                });
+                if reason == DisruptionReason::Drifted {
+                    members.sort_by_key(|(_, candidate)| self.refused.get(&candidate.node));
+                }
                 set.nodes
                     .extend(members.into_iter().map(|(_, candidate)| candidate.node));
                 set.allowed.insert(name.to_owned(), allowed);

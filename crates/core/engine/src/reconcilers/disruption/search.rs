@@ -40,10 +40,11 @@ impl Disrupter {
         }
         let yields = cx.signals.provisioning.get().is_busy()
             && cx.now < later(*self.yielding_since.get_or_insert(cx.now), YIELD_LIMIT);
-        if yields || self.searching || !self.executions.iter().all(Execution::is_planned) {
+        if yields || self.searching.is_some() || !self.executions.iter().all(Execution::is_planned)
+        {
             return self.scan_by(cx.after(SCAN_INTERVAL));
         }
-        self.searching = true;
+        self.searching = Some(cx.cache.revision());
         self.yielding_since = None;
         let search_state = std::mem::take(&mut self.search_state);
         let problem = self.problem(
@@ -101,16 +102,19 @@ impl Disrupter {
     }
 
     pub(super) fn on_search(&mut self, cx: &mut Context, solution: DisruptionSolution) {
-        self.searching = false;
+        let revision = self.searching.take().unwrap_or_default();
         self.search_state = solution.search_state;
         if solution.abandoned {
             self.follow_up.nodes.clear();
             self.scan_by(cx.after(SCAN_INTERVAL));
         }
-        let learnt = solution
-            .refused
-            .keys()
-            .any(|node| !self.refused.contains_key(node));
+        // A search tries only a few drifted nodes. Searches go on until each has been tried on the
+        // cluster as it is now.
+        let mut learnt = false;
+        for (node, (reason, _)) in &solution.refused {
+            learnt |= *reason == DisruptionReason::Drifted
+                && self.refused.insert(node.clone(), revision) != Some(revision);
+        }
         if solution.unfinished || (solution.replacements_untried && learnt) {
             self.scan_by(cx.after(SCAN_INTERVAL));
         }
@@ -125,7 +129,6 @@ impl Disrupter {
                 refused.map(|(node, (_, refusal))| (node, format!("It stays, as {refusal}"))),
             );
         }
-        self.refused.extend(solution.refused);
         let reported = std::mem::take(&mut self.reported);
         for command in solution.commands {
             if cx.mode.allows(SideEffect::Disruption) {
