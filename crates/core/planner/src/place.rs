@@ -3,7 +3,8 @@
 //! `assign` fills the existing nodes and gives each remaining pod its topology domains. `purchase`
 //! has the packer buy nodes for those pods. Pods whose rules the packer cannot express go through
 //! `first_fit`, one at a time. `colocate` ties pods that must share a node into `bundles`, and the
-//! packer takes each as one pod. Where a limit runs out, `priority` repeats this in tiers.
+//! packer takes each as one pod. Where a limit runs out, `priority` repeats this in tiers. If a
+//! small batch still leaves pods out, `rearrange` searches for a better arrangement.
 
 mod affordable;
 mod assign;
@@ -20,6 +21,7 @@ mod min_values;
 mod order;
 mod priority;
 mod purchase;
+mod rearrange;
 mod second_try;
 mod subproblems;
 
@@ -47,9 +49,10 @@ pub struct PlacementResult<'p, 'a> {
 
 /// Places the pods with the packer wherever it can be used.
 pub fn with_packer<'p, 'a>(problem: &'p SchedulingProblem<'a>) -> PlacementResult<'p, 'a> {
-    by_priority(problem, |tiers| {
+    let placed = by_priority(problem, |tiers| {
         best_of(|second_try| with_fallbacks(|| PlacementResult::new(problem, second_try), tiers))
-    })
+    });
+    rearrange::placing_more(&placed).unwrap_or(placed)
 }
 
 /// Places every pod by first fit.

@@ -78,7 +78,7 @@ impl<'a> LaunchableNodes<'a> {
         for supply in snapshot
             .pools
             .iter()
-            .filter(|supply| supply.pool.replicas.is_none())
+            .filter(|supply| supply.pool.replicas.is_none() && can_choose_labels(&supply.pool))
         {
             let pool = &*supply.pool;
             for instance_type in supply.types.iter() {
@@ -156,6 +156,33 @@ impl<'a> LaunchableNodes<'a> {
         }
         domains
     }
+}
+
+/// Returns whether each label that a pool leaves open has a value, or may be left out, so that the
+/// pool's requirements on it all hold.
+fn can_choose_labels(pool: &NodePool) -> bool {
+    let requirements = &pool.template.requirements;
+    let mut open = requirements
+        .iter()
+        .map(|it| &it.key)
+        .filter(|key| is_open(pool, key));
+    open.all(|key| {
+        let own = || requirements.iter().filter(|it| it.key == *key);
+        let named = own().flat_map(|it| &it.values);
+        // Any range that is not empty holds a bound or its neighbour, unless `NotIn` names them too.
+        let numbers = named.clone().filter_map(|value| value.parse::<i64>().ok());
+        let beside = numbers
+            .flat_map(|it| [it.saturating_sub(1), it.saturating_add(1)])
+            .filter(|it| *it >= 0);
+        let values = named
+            .cloned()
+            .chain(beside.map(|it| it.to_string()))
+            .chain(["true".to_owned()]);
+        values
+            .map(Some)
+            .chain([None])
+            .any(|value| own().all(|it| it.accepts(value.as_deref())))
+    })
 }
 
 /// Returns the values that a new node could have for `key` while it meets `wanted`. `None` means

@@ -245,13 +245,20 @@ impl OfferFilter<'_, '_, '_> {
         let problem = self.problem;
         let spec = self.replica_group.spec;
         let hostname_rules = &problem.hostname_rules[self.class.hostname_rules];
-        let clashing = problem.daemons.iter().filter(|daemon| {
-            daemon_hostname_counts(&problem.topology, daemon).allows(hostname_rules) == 0
-        });
         let passed = self.passed;
-        for daemon in clashing {
+        for daemon in &problem.daemons {
+            let clashes =
+                daemon_hostname_counts(&problem.topology, daemon).allows(hostname_rules) == 0;
+            let keys = daemon.keys_parting_from(&problem.topology, self.class.topology_pod());
+            if !clashes && keys.is_empty() {
+                continue;
+            }
+            let is_parted = |offer| {
+                keys.iter()
+                    .any(|key| problem.topology.topology_keys[*key].domain(offer).is_some())
+            };
             self.pass_if(
-                |offer| !daemon.targets.contains(offer),
+                |offer| !(daemon.targets.contains(offer) && (clashes || is_parted(offer))),
                 |_| {
                     let name = format!("DaemonSet {}/{}", daemon.set.namespace, daemon.set.name);
                     match spec.host_ports.iter().find(|port| {

@@ -90,6 +90,8 @@ struct MaskKey<'a> {
     /// The DaemonSets that the pods cannot share a node with, because of a host port or
     /// anti-affinity.
     clashing_daemons: Vec<usize>,
+    /// The DaemonSets that a wider anti-affinity parts them from, each with its topology key.
+    parted_daemons: Vec<(usize, usize)>,
     /// For each hostname affinity that DaemonSets can satisfy, those DaemonSets. One of each list
     /// must run on a new node.
     needed_daemons: Vec<Vec<usize>>,
@@ -226,6 +228,18 @@ impl<'b, 'a> ClassBuilder<'b, 'a> {
                 .iter()
                 .positions(|hostname_counts| hostname_counts.allows(&hostname_rules) == 0)
                 .collect(),
+            parted_daemons: (self.daemons.iter().enumerate())
+                .flat_map(|(number, daemon)| {
+                    let keys = daemon.keys_parting_from(
+                        topology,
+                        TopologyPod {
+                            member_of,
+                            rules: &rules,
+                        },
+                    );
+                    keys.into_iter().map(move |key| (number, key))
+                })
+                .collect(),
             needed_daemons: affinities
                 .into_iter()
                 .map(|(_, matching_daemons)| matching_daemons)
@@ -286,6 +300,10 @@ impl<'b, 'a> ClassBuilder<'b, 'a> {
             .clashing_daemons
             .iter()
             .for_each(|daemon| allowed.difference_with(&self.daemons[*daemon].targets));
+        for &(daemon, key) in &mask_key.parted_daemons {
+            let labelled = targets.labelled(self.topology.topology_keys[key].key);
+            allowed.difference_with(&(&self.daemons[daemon].targets & &labelled));
+        }
         for matching_daemons in &mask_key.needed_daemons {
             let with_daemon = matching_daemons
                 .iter()

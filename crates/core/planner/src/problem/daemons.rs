@@ -5,7 +5,8 @@ use joiner_model::{DaemonSet, Resources, Snapshot};
 use rustc_hash::FxHashMap;
 
 use super::targets::{PlacementTargets, TargetSet};
-use super::topology::TopologyRule;
+use super::topology::{RuleKind, Topology, TopologyRule};
+use crate::domain_counts::TopologyPod;
 use crate::resources::{self, CPU, MEMORY, NodeSpace, ResourceDimensions, ResourceVector};
 
 /// When Joiner does not bind pods, at most this share of a node is left free because kube-scheduler
@@ -20,6 +21,25 @@ pub struct DaemonPlacement<'a> {
     pub rules: Vec<TopologyRule>,
     /// The topology groups that count its pods.
     pub member_of: Vec<usize>,
+}
+
+impl DaemonPlacement<'_> {
+    /// Returns the topology keys wider than a node on which a required anti-affinity parts its pods
+    /// from this pod. Wherever such a key has a value, the two cannot share a node either.
+    pub fn keys_parting_from(&self, topology: &Topology, pod: TopologyPod) -> Vec<usize> {
+        let own = self
+            .rules
+            .iter()
+            .filter(|rule| pod.member_of.contains(&rule.group));
+        let of_pod = pod
+            .rules
+            .iter()
+            .filter(|rule| self.member_of.contains(&rule.group));
+        own.chain(of_pod)
+            .filter(|rule| rule.required && rule.kind == RuleKind::AntiAffinity)
+            .filter_map(|rule| topology.groups[rule.group].topology_key())
+            .collect()
+    }
 }
 
 /// The room that each offer has for pods once its DaemonSets are subtracted.

@@ -1,5 +1,7 @@
 //! Scheduling rules: a plan is legal, places every pod that can be placed, and honours preferences.
 
+mod rearranging;
+
 use std::sync::Arc;
 
 use joiner_model::*;

@@ -173,6 +173,10 @@ fn pod_term(term: core::PodAffinityTerm, own: &Labels) -> Result<AffinityTerm> {
 pub fn spread(spread: core::TopologySpreadConstraint, own: &Labels) -> Result<Spread> {
     let mut selector = label_selector("labelSelector", spread.label_selector)?;
     merge_own_labels(&mut selector, Operator::In, spread.match_label_keys, own);
+    // kube-scheduler counts no pod for a spread whose selector is empty.
+    if selector.0.is_empty() {
+        selector = Selector::nothing();
+    }
     let honors = |field, policy: Option<String>, default| {
         policy.map_or(Ok(default), |policy| {
             either(field, &policy, "Honor", "Ignore")
