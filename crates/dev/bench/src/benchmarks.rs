@@ -9,6 +9,7 @@ pub mod consolidation;
 pub mod growth;
 pub mod hold;
 pub mod interruptions;
+pub mod judge;
 pub mod large_log;
 pub mod scale;
 pub mod webhook;

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use anyhow::Context;
 use benchmarks::{
     agent_cluster, agent_logs, agent_node, bill, churn, consolidation, growth, hold, interruptions,
-    large_log, scale, webhook,
+    judge, large_log, scale, webhook,
 };
 use clap::Parser;
 use joiner_bench::faults;
@@ -42,6 +42,8 @@ enum Benchmark {
     /// Two replicas under faults, on the real control plane and the stand-in for AWS. Needs a
     /// joiner with AWS
     Faults(faults::FaultRun),
+    /// Joiner's plans and bindings on random small clusters, judged by the real kube-scheduler
+    Judge(judge::Judge),
     /// Memory, idle CPU and the latency of a new pod, with 5,000 nodes behind a stand-in for the
     /// API server
     Hold(hold::Hold),
@@ -87,6 +89,7 @@ fn main() -> anyhow::Result<()> {
             let joiner = joiner()?;
             faults.run(ControlPlane::start_without_permit(), &joiner);
         }
+        Benchmark::Judge(judge) => judge.run()?,
         Benchmark::Hold(hold) => hold.run(&joiner()?),
         Benchmark::Growth(growth) => growth.run(&joiner()?),
         Benchmark::Churn(churn) => churn.run(&joiner()?),

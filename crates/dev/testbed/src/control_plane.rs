@@ -5,6 +5,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use joiner_apimachinery::json::condition_status;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use serde_json::{Value, json};
@@ -22,6 +23,7 @@ pub struct ControlPlane {
     port: u16,
     etcd_port: u16,
     token: String,
+    extra_api_flags: &'static [&'static str],
     folder: TempDir,
     _permit: Option<HeavyTestPermit>,
 }
@@ -35,16 +37,21 @@ impl ControlPlane {
 
     /// Starts only etcd and kube-apiserver, which is quicker.
     pub fn start_api_server() -> Self {
-        Self::boot(Some(HeavyTestPermit::take()))
+        Self::start_api_server_with(&[])
+    }
+
+    /// Starts only etcd and kube-apiserver, which gets these flags too.
+    pub fn start_api_server_with(flags: &'static [&'static str]) -> Self {
+        Self::boot(Some(HeavyTestPermit::take()), flags)
     }
 
     /// Starts all four programs without taking a [`HeavyTestPermit`], for a cluster that runs for
     /// long and should not hold up tests.
     pub fn start_without_permit() -> Self {
-        Self::boot(None).with_controllers()
+        Self::boot(None, &[]).with_controllers()
     }
 
-    fn boot(permit: Option<HeavyTestPermit>) -> Self {
+    fn boot(permit: Option<HeavyTestPermit>, extra_api_flags: &'static [&'static str]) -> Self {
         let bin = tool("kubernetes");
         let folder = TempDir::new().expect("a temporary folder");
         let token: String = std::iter::repeat_with(fastrand::alphanumeric)
@@ -61,6 +68,7 @@ impl ControlPlane {
             port: 0,
             etcd_port: 0,
             token,
+            extra_api_flags,
             folder,
             _permit: permit,
         };
@@ -127,26 +135,47 @@ impl ControlPlane {
     }
 
     fn spawn_api_server(&self, port: u16, etcd_port: u16) -> Process {
+        let flags: &[&str] = &[
+            &format!("--etcd-servers=http://127.0.0.1:{etcd_port}"),
+            &format!("--secure-port={port}"),
+            &format!("--service-account-issuer=https://127.0.0.1:{port}"),
+            "--bind-address=127.0.0.1",
+            "--advertise-address=127.0.0.1",
+            "--endpoint-reconciler-type=none",
+            "--cert-dir=certs",
+            "--token-auth-file=tokens.csv",
+            "--authorization-mode=RBAC",
+            "--service-cluster-ip-range=10.96.0.0/16",
+            // kube-apiserver generates this key before it reads it, so no tool is needed to
+            // make one.
+            "--service-account-key-file=certs/apiserver.key",
+            "--service-account-signing-key-file=certs/apiserver.key",
+            "--allow-privileged",
+        ];
+        self.spawn("kube-apiserver", &[flags, self.extra_api_flags].concat())
+    }
+
+    /// Starts a kube-scheduler with this KubeSchedulerConfiguration. It runs until it is dropped.
+    pub fn spawn_scheduler(&self, mut config: Value) -> Process {
+        config["clientConnection"]["kubeconfig"] = json!(self.kubeconfig());
+        fs::write(self.folder().join("scheduler.json"), config.to_string())
+            .expect("the configuration is written");
         self.spawn(
-            "kube-apiserver",
-            &[
-                &format!("--etcd-servers=http://127.0.0.1:{etcd_port}"),
-                &format!("--secure-port={port}"),
-                &format!("--service-account-issuer=https://127.0.0.1:{port}"),
-                "--bind-address=127.0.0.1",
-                "--advertise-address=127.0.0.1",
-                "--endpoint-reconciler-type=none",
-                "--cert-dir=certs",
-                "--token-auth-file=tokens.csv",
-                "--authorization-mode=RBAC",
-                "--service-cluster-ip-range=10.96.0.0/16",
-                // kube-apiserver generates this key before it reads it, so no tool is needed to
-                // make one.
-                "--service-account-key-file=certs/apiserver.key",
-                "--service-account-signing-key-file=certs/apiserver.key",
-                "--allow-privileged",
-            ],
+            "kube-scheduler",
+            &["--config=scheduler.json", "--secure-port=0"],
         )
+    }
+
+    /// Removes every object of a resource from etcd in one step, whatever its finalizers. The
+    /// resource is named as in etcd's keys, where Nodes are `minions`.
+    pub fn wipe(&self, resource: &str) {
+        // The character after the slash is the zero.
+        let [key, range_end] =
+            ['/', '0'].map(|last| BASE64_STANDARD.encode(format!("/registry/{resource}{last}")));
+        let url = format!("http://127.0.0.1:{}/v3/kv/deleterange", self.etcd_port);
+        let range = json!({"key": key, "range_end": range_end});
+        let answer = http::send(|client| client.post(url).json(&range));
+        assert!(matches!(answer, Some((200, _))), "{resource}: {answer:?}");
     }
 
     fn with_controllers(mut self) -> Self {

@@ -1,0 +1,104 @@
+//! Sums up what the scheduler has answered.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use crate::examination::{Examination, Finding};
+use crate::filters::Plugin;
+use crate::scheduler::Scheduler;
+use crate::trial::{Answers, Trial};
+
+/// The findings of a run, and how much it has put to the test.
+#[derive(Debug, Default)]
+pub struct Report {
+    pub findings: Vec<Finding>,
+    pub cases: usize,
+    /// The bindings that Joiner would send.
+    pub bindings: usize,
+    /// The pairs of a pod and a node that the scheduler has judged.
+    pub verdicts: usize,
+    /// How often each plugin was the only one to refuse such a pair.
+    pub refusals: BTreeMap<Plugin, usize>,
+    /// The unschedulable pods for which the search found no place.
+    pub proven: usize,
+    /// Those for which it gave up.
+    pub gave_up: usize,
+    /// The cases in which Joiner's own bindings leave a planned pod to be planned again.
+    pub spoiled_by_order: usize,
+}
+
+impl Report {
+    /// Puts the trials of some cases before the scheduler, and adds the outcome.
+    pub fn hear(&mut self, scheduler: &Scheduler, examinations: &[Examination]) {
+        let trials: Vec<_> = examinations.iter().map(|it| &it.trial).collect();
+        let counterexamples: Vec<_> = examinations
+            .iter()
+            .filter_map(|it| it.counterexample.as_ref())
+            .collect();
+        let mut confirmations = scheduler.hear(&counterexamples).into_iter();
+        for (examination, answers) in examinations.iter().zip(scheduler.hear(&trials)) {
+            let confirmation = examination
+                .counterexample
+                .as_ref()
+                .and_then(|_| confirmations.next());
+            self.findings
+                .extend(examination.findings(&answers, confirmation.as_ref()));
+            self.count_verdicts(&examination.trial, &answers);
+            self.cases += 1;
+            self.bindings += examination.decisions.bindings.len();
+            self.proven += examination.proven;
+            self.gave_up += examination.gave_up;
+            self.spoiled_by_order += usize::from(examination.is_spoiled_by_order);
+        }
+    }
+
+    fn count_verdicts(&mut self, trial: &Trial, answers: &Answers) {
+        for (refusals, feasible) in trial.expected_refusals().iter().zip(answers) {
+            for (node, plugins) in trial.case.nodes.iter().zip(refusals) {
+                self.verdicts += 1;
+                if let [plugin] = plugins[..]
+                    && !feasible.contains(&node.name)
+                {
+                    *self.refusals.entry(plugin).or_default() += 1;
+                }
+            }
+        }
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for finding in &self.findings {
+            writeln!(f, "{finding}")?;
+        }
+        writeln!(
+            f,
+            "{} findings in {} cases",
+            self.findings.len(),
+            self.cases
+        )?;
+        writeln!(
+            f,
+            "{} bindings; in {} cases their order leaves a pod to be planned again",
+            self.bindings, self.spoiled_by_order
+        )?;
+        writeln!(
+            f,
+            "{} pods shown to be unschedulable; the search gave up on {}",
+            self.proven, self.gave_up
+        )?;
+        writeln!(
+            f,
+            "{} verdicts on a pod and a node, with these refusals by one plugin alone:",
+            self.verdicts
+        )?;
+        for plugin in Plugin::ALL {
+            writeln!(
+                f,
+                "{:>8} {plugin:?}",
+                self.refusals.get(&plugin).unwrap_or(&0)
+            )?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,3 @@
+//! Tests on the real API server and kube-scheduler.
+
+mod planted;
