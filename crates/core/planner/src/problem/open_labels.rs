@@ -100,7 +100,7 @@ impl<'a> RequestedLabels<'a> {
 
     /// Returns whether a pending pod asks for dedicated tenancy.
     pub fn wants_dedicated(&self) -> bool {
-        let mut terms = self.pods.iter().flat_map(|spec| node_selectors(spec));
+        let mut terms = self.pods.iter().flat_map(|spec| spec.node_selectors());
         terms.any(|term| term.0.iter().any(Requirement::rules_out_shared_tenancy))
     }
 
