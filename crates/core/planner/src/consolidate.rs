@@ -6,6 +6,7 @@
 //! much of their price their pods use, sets that failed are remembered, and a pass ends after a
 //! fixed amount of work.
 
+mod followers;
 mod keep_reason;
 mod resource_prices;
 mod safeguards;
@@ -20,6 +21,7 @@ use std::sync::Arc;
 
 use joiner_model::{NodePhase, Plan, Pod, Snapshot, StateNode};
 
+pub use followers::may_follow;
 pub use keep_reason::KeepReason;
 pub use search::consolidate;
 pub use search_cache::SearchCache;

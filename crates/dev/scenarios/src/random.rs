@@ -10,7 +10,7 @@ mod faults;
 use std::collections::BTreeSet;
 
 use joiner_engine::Index;
-use joiner_model::{Kind, Object, keys};
+use joiner_model::{Kind, Object, Pod, keys};
 use joiner_sim_memory::NodeInfo;
 
 use crate::{Sim, SimExt, mins};
@@ -51,12 +51,17 @@ fn settles(sim: &mut Sim) -> Result<(), String> {
     })
 }
 
-/// Checks that no pod is Pending, unless it was made to fit nowhere or a NodePool's limit is in its
-/// way.
+/// Checks that no pod is Pending, unless it was made to fit nowhere, a NodePool's limit is in its
+/// way, or it must share a node with pods that are gone or have no room beside them.
 fn no_placeable_pod_waits(sim: &Sim, scenario: &cluster::Scenario) -> Result<(), String> {
     let mut waiting: BTreeSet<_> = sim.waiting_pods().iter().map(|pod| pod.id()).collect();
     waiting.retain(|id| !id.contains(cluster::IMPOSSIBLE));
-    if scenario.pools.iter().any(|pool| !pool.0.limits.is_empty()) && !waiting.is_empty() {
+    let has_limit = scenario.pools.iter().any(|pool| !pool.0.limits.is_empty());
+    let is_follower = |pod: &Pod| {
+        let mut terms = pod.spec.affinity.iter();
+        terms.any(|term| term.topology_key == keys::HOSTNAME)
+    };
+    if !waiting.is_empty() {
         let index = Index::of(
             sim.cloud.catalog.clone(),
             sim.config.settings.clone(),
@@ -66,6 +71,7 @@ fn no_placeable_pod_waits(sim: &Sim, scenario: &cluster::Scenario) -> Result<(),
             .unplaced
             .iter()
             .flat_map(|group| &group.pods)
+            .filter(|pod| has_limit || is_follower(pod))
         {
             waiting.remove(&pod.id());
         }

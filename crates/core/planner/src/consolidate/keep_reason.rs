@@ -6,13 +6,27 @@ use std::fmt;
 /// Why a node is kept. Its text continues the sentence "it stays, as".
 #[derive(Debug, Clone, PartialEq)]
 pub enum KeepReason {
-    Unplaced { pod: String, reason: String },
+    Unplaced {
+        pod: String,
+        reason: String,
+    },
+    MayStrand {
+        leader: String,
+        follower: String,
+        node: String,
+    },
     NoReplacement(String),
     NoSaving,
-    SmallSaving { saving: f64, min_saving: f64 },
+    SmallSaving {
+        saving: f64,
+        min_saving: f64,
+    },
     UnknownPrice,
     SpotGate,
-    FewSpotTypes { found: usize, wanted: u32 },
+    FewSpotTypes {
+        found: usize,
+        wanted: u32,
+    },
     MinValues(String),
     OnDemandFloor,
     SpotShares,
@@ -23,6 +37,15 @@ impl fmt::Display for KeepReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Unplaced { pod, reason } => write!(f, "pod {pod} would have no node: {reason}"),
+            Self::MayStrand {
+                leader,
+                follower,
+                node,
+            } => write!(
+                f,
+                "pod {follower} must share its node with {leader}, which kube-scheduler could move \
+                 to {node}, where its followers do not all fit"
+            ),
             Self::NoReplacement(reason) => write!(f, "no replacement can be launched: {reason}"),
             Self::NoSaving => write!(f, "no cheaper nodes hold its pods"),
             Self::SmallSaving { saving, min_saving } => {

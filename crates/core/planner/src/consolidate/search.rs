@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use joiner_model::{PoolSupply, Resources, StateNode, keys};
 
+use super::followers::StrandingCheck;
 use super::resource_prices::ResourcePrices;
 use super::simulate::{label, names};
 use super::{
@@ -43,6 +44,15 @@ pub fn consolidate(
         .iter()
         .map(|supply| cache.shortlist.narrow(supply))
         .collect();
+    let mut result = SearchResult::default();
+    let stranding = StrandingCheck::new(simulator.snapshot);
+    let strands_nobody = |state_node: &&StateNode| {
+        let Some(reason) = stranding.keep_reason(state_node) else {
+            return true;
+        };
+        result.refused.insert(state_node.name.clone(), reason);
+        false
+    };
     let ranked = rank(
         simulator,
         &pools,
@@ -50,6 +60,7 @@ pub fn consolidate(
             .iter()
             .filter_map(|name| simulator.state_node(name))
             .filter(has_budget)
+            .filter(strands_nobody)
             .collect(),
     );
     let mut pass = ConsolidationPass {
@@ -57,7 +68,7 @@ pub fn consolidate(
         pools,
         allowed_disruptions,
         cache,
-        result: SearchResult::default(),
+        result,
         work_limit: simulator.work.get() + WORK_OF_PASS,
     };
     pass.try_halving(&ranked);

@@ -132,6 +132,15 @@ impl Generator {
         }
     }
 
+    /// Gives a workload a required affinity on the hostname, for itself or for an earlier one.
+    fn follower(&mut self, name: &str, spec: PodSpec) -> PodSpec {
+        let leaders = &APPS[..APPS.partition_point(|app| *app <= name)];
+        PodSpec {
+            affinity: vec![term(keys::HOSTNAME, self.pick(leaders))],
+            ..spec
+        }
+    }
+
     fn pool(&mut self, index: usize) -> PoolSupply {
         let min_values = self.one_in(5).then(|| self.0.u32(2..4));
         let mut requirements = self.few(2, Self::requirement);
@@ -177,8 +186,12 @@ impl Generator {
 
     fn pods(&mut self, wave: usize) -> Vec<Arc<Pod>> {
         let mut pods = Vec::new();
+        let has_followers = self.one_in(3);
         for name in &APPS[..self.0.usize(1..=APPS.len())] {
-            let spec = self.spec(name);
+            let mut spec = self.spec(name);
+            if has_followers && self.one_in(2) {
+                spec = self.follower(name, spec);
+            }
             pods.extend(replicas(self.pick(&[1, 2, 3, 7, 20]), spec));
         }
         pods.iter_mut()

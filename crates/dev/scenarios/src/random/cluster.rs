@@ -97,6 +97,11 @@ impl Scenario {
                     address: None,
                 })
             }),
+            7 => {
+                // The leader is the workload itself or an earlier one.
+                let leader = format!("app{}", rng.usize(..=self.workloads.len()));
+                plain.near(&leader, keys::HOSTNAME)
+            }
             _ => plain,
         };
         if one_in(rng, 8) {

@@ -2,6 +2,7 @@
 
 mod budgets;
 mod churn;
+mod colocation;
 mod consolidation;
 mod drift;
 mod multi_step;

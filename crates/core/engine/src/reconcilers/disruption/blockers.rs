@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use joiner_model::{
     ConditionType, ConsolidationPolicy, DisruptionReason, DoNotDisrupt, Node, NodeClaim, NodePool,
-    ObjectKey, Phase, Pod, SignedDuration, Timestamp, keys,
+    ObjectKey, Phase, Pod, PodDisruptionBudget, SignedDuration, Timestamp, keys,
 };
+use joiner_planner::consolidate::may_follow;
 
 use super::evaluator::Evaluator;
 use super::workloads::{key_of, surging_workload, workload_of};
@@ -37,6 +38,11 @@ pub enum Blocker {
     ProtectedUntil(String, Timestamp),
     #[error("PodDisruptionBudget {0} allows no disruption")]
     PodDisruptionBudget(String),
+    #[error(
+        "pod {pod} must share a node with others of its kind, and PodDisruptionBudget {budget} \
+         does not let them all go at once"
+    )]
+    MovesAsOne { pod: String, budget: String },
     #[error("pod {0} is under two PodDisruptionBudgets, so it cannot be evicted")]
     MultiplePdbs(String),
     #[error("its pool has a fixed number of nodes")]
@@ -137,9 +143,8 @@ impl Evaluator<'_> {
             .or_insert_with(|| self.index.pdbs_of(pod).cloned().collect())[..]
         {
             [] => None,
-            [pdb] if pdb.disruptions_allowed > 0 || (pdb.always_allow_unhealthy && !pod.ready) => {
-                None
-            }
+            [pdb] if pdb.always_allow_unhealthy && !pod.ready => None,
+            [pdb] if pdb.disruptions_allowed > 0 => self.group_blocker(pod, pdb),
             _ if surging_workload(self.index, claim, pod).is_some() => None,
             [pdb] => Some(Blocker::PodDisruptionBudget(format!(
                 "{}/{}",
@@ -147,6 +152,24 @@ impl Evaluator<'_> {
             ))),
             _ => Some(Blocker::MultiplePdbs(pod.id())),
         }
+    }
+
+    /// Pods with an affinity on the hostname for each other can move only all at once, because
+    /// kube-scheduler would send a replacement to the node that the others are still on.
+    fn group_blocker(&self, pod: &Pod, pdb: &PodDisruptionBudget) -> Option<Blocker> {
+        if !may_follow(pod, pod) {
+            return None;
+        }
+        let group = self.index.pods_on(pod.node_name.as_ref()?).filter(|other| {
+            other.is_movable()
+                && other.namespace == pdb.namespace
+                && pdb.selector.matches(&other.spec.labels)
+                && may_follow(pod, other)
+        });
+        (group.count() > pdb.disruptions_allowed as usize).then(|| Blocker::MovesAsOne {
+            pod: pod.id(),
+            budget: format!("{}/{}", pdb.namespace, pdb.name),
+        })
     }
 
     /// Returns what keeps a NodeClaim from having the `Consolidatable` condition.

@@ -188,6 +188,7 @@ impl Evaluation {
                     | Blocker::ProtectedPod(_)
                     | Blocker::ProtectedUntil(..)
                     | Blocker::PodDisruptionBudget(_)
+                    | Blocker::MovesAsOne { .. }
                     | Blocker::MultiplePdbs(_)
             )
         };
