@@ -4,6 +4,7 @@
 //! A seed means something else after any change to the order of random draws, so a regression test
 //! is an explicit scenario and never a seed.
 
+mod claims;
 mod cluster;
 mod faults;
 
@@ -17,8 +18,9 @@ use crate::{Sim, SimExt, mins};
 
 /// Plays the scenario of this seed. The error names the first invariant that does not hold.
 pub fn check(seed: u64) -> (Sim, Result<(), String>) {
-    let mut sim = Sim::selling(&cluster::FAMILIES, seed);
+    let mut sim = Sim::selling(&claims::families(seed), seed);
     let mut scenario = cluster::Scenario::set_up(&mut sim);
+    claims::add_workloads(&mut sim, &mut scenario, seed);
     faults::inject(&mut sim, &mut scenario);
     faults::recover(&mut sim, &mut scenario);
     let result = check_invariants(&mut sim, &scenario);
@@ -75,6 +77,10 @@ fn no_placeable_pod_waits(sim: &Sim, scenario: &cluster::Scenario) -> Result<(),
         {
             waiting.remove(&pod.id());
         }
+    }
+    let is_held = claims::held_by_volume(sim);
+    for pod in sim.waiting_pods().iter().filter(|pod| is_held(pod)) {
+        waiting.remove(&pod.id());
     }
     require(waiting.is_empty(), || {
         format!("pods that could be placed are waiting: {waiting:?}")

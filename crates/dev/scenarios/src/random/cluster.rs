@@ -3,7 +3,6 @@
 use fastrand::Rng;
 use joiner_model::{
     CapacityType, ConsolidationPolicy, DisruptionBudget, DisruptionReason, HostPort, IntOrPercent,
-    Object, Owner, Pod, StorageClass, Volume, VolumeClaim,
 };
 
 use crate::*;
@@ -116,8 +115,7 @@ impl Scenario {
             _ => {}
         }
         if is_stateful {
-            sim.load(with_volume(&workload));
-            sim.scale(&name, workload.0.replicas);
+            apply_with_claim(sim, &workload, Claim::Own);
         } else {
             sim.apply(workload.clone());
         }
@@ -128,55 +126,6 @@ impl Scenario {
 pub fn sized(pods: WorkloadBuilder, rng: &mut Rng) -> WorkloadBuilder {
     pods.cpu(pick(rng, &["100m", "250m", "500m", "1", "1500m", "3"]))
         .memory(pick(rng, &["128Mi", "1Gi", "3Gi", "10Gi"]))
-}
-
-/// Returns a StatefulSet with its first pod, whose PersistentVolumeClaim the other pods copy.
-fn with_volume(set: &WorkloadBuilder) -> Vec<Object> {
-    let namespace = set.0.namespace.clone();
-    let name = format!("{}-0", set.0.name);
-    let volume = Volume {
-        driver: Some(keys::EBS_DRIVER.into()),
-        ..Volume::default()
-    };
-    let claim = VolumeClaim {
-        class_name: Some("gp3".into()),
-        ..VolumeClaim::default()
-    };
-    let owner = Some(
-        Owner {
-            kind: set.0.kind.clone(),
-            name: set.0.name.clone(),
-        }
-        .into(),
-    );
-    let volume_claims = vec![format!("data-{name}")];
-    let spec = set.0.template.clone();
-    vec![
-        Object::StorageClass {
-            name: "gp3".into(),
-            class: StorageClass {
-                volume,
-                waits_for_consumer: true,
-            },
-        },
-        Object::VolumeClaim {
-            namespace: namespace.clone(),
-            name: volume_claims[0].clone(),
-            claim,
-        },
-        Object::Pod(
-            Pod {
-                namespace,
-                name,
-                owner,
-                volume_claims,
-                spec,
-                ..Pod::default()
-            }
-            .into(),
-        ),
-        set.clone().into(),
-    ]
 }
 
 fn random_pool(rng: &mut Rng, name: &str) -> PoolBuilder {
