@@ -57,14 +57,21 @@ impl Decoder {
             Ok(record) => (self.objects(&identity, record), None),
             Err(problem) => (Vec::new(), Some(identity.attribute(*problem))),
         };
-        let is_storage = matches!(
+        let is_claimed_by_pods = matches!(
             resource.record,
-            Some(Kind::VolumeClaim | Kind::Volume | Kind::StorageClass)
+            Some(
+                Kind::VolumeClaim
+                    | Kind::Volume
+                    | Kind::StorageClass
+                    | Kind::ResourceClaim
+                    | Kind::ResourceSlice
+                    | Kind::DeviceClass
+            )
         );
         Decoded {
             objects,
             withdrawn: (resource.key(&identity.namespace, &identity.name))
-                .filter(|_| is_storage && error.is_some()),
+                .filter(|_| is_claimed_by_pods && error.is_some()),
             warnings: warnings
                 .into_iter()
                 .map(|problem| identity.attribute(problem))

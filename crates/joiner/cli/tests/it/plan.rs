@@ -362,6 +362,25 @@ fn a_static_pool_is_bought_whole_and_pods_use_its_nodes() {
 }
 
 #[test]
+fn explain_gives_a_pod_the_node_that_plan_gives_it() {
+    let fixed = POOL.replace("spec:\n  template:", "spec:\n  replicas: 1\n  template:");
+    let buffer = "\n---\n{apiVersion: autoscaling.x-k8s.io/v1beta1, kind: CapacityBuffer, \
+                  metadata: {name: spare}, spec: {scalableRef: {kind: Deployment, name: web}, \
+                  replicas: 2}}";
+    for supply in [fixed, [POOL, buffer].concat()] {
+        let input = supply + &deployment("web", 1, "1", "");
+        let plan = plan_json(&input, &[]);
+        let explain = ["explain", "pod", "web-0", "-f", "-", "-o", "json"];
+        let found = run(&mut joiner(&explain), &input).json()["destination"].take();
+        let mut nodes = plan["nodes"].as_array().unwrap().iter();
+        let planned = nodes.find(|node| node["pods"].to_string().contains("default/web-0"));
+        let planned = planned.unwrap();
+        assert_eq!(found["node"], planned["name"]);
+        assert_eq!(found["new"]["instanceType"], planned["instanceType"]);
+    }
+}
+
+#[test]
 fn a_pod_that_selects_a_node_class_fits_the_new_nodes_of_a_static_pool() {
     let pool = POOL.replace("spec:\n  template:", "spec:\n  replicas: 1\n  template:");
     let web = deployment(

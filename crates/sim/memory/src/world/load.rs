@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use joiner_model::interruption::NoticeKind;
 use joiner_model::{
     CapacityType, Catalog, ClaimStatus, Condition, Conditions, Kind, Labels, Node, NodeClaim,
     NodeTemplate, Object, Phase, Pod, Timestamp, keys,
 };
 
 use super::Sim;
+use super::stored_deadline::waiting_hooks;
 use crate::Machine;
 use crate::cluster::as_pod;
 use crate::workloads::workload_key;
@@ -144,7 +146,12 @@ impl Sim {
             }
         }
         self.kubelets.assume_settled(&node.name);
+        let id = machine.instance.id.clone();
         self.cloud.add_machine(machine);
+        // A hook that the cloud did not know would count as over, and end the drain at once.
+        for hook in waiting_hooks(&node.annotations) {
+            (self.cloud).announce(self.now, &id, NoticeKind::GroupTerminating(hook));
+        }
         self.apply(Object::Node(node.into()));
     }
 

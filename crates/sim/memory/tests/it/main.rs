@@ -4,6 +4,7 @@ mod binding;
 mod breaker;
 mod cloud;
 mod disruption;
+mod faulty_packer;
 mod interruptions;
 mod joins;
 mod kubernetes;
