@@ -83,12 +83,13 @@ impl Session {
                 continue;
             };
             facts.zones = offered.into_iter().collect();
-            match prices.apply(&mut facts, sells_spot) {
-                Some(()) => types.push(facts),
-                None => unpriced.push(facts.name),
+            // A type without a price stays, because a Capacity Block of it may be paid for.
+            if prices.apply(&mut facts, sells_spot).is_none() {
+                unpriced.push(facts.name.clone());
             }
+            types.push(facts);
         }
-        if types.is_empty() {
+        if unpriced.len() == types.len() {
             return Err(invalid(
                 "EmptyCatalog",
                 format!(
@@ -127,7 +128,8 @@ impl Prices<'_> {
         let live = self.on_demand.as_ref();
         facts.on_demand = live
             .and_then(|live| live.linux.get(name).copied())
-            .or(old.map(|old| old.on_demand))?;
+            .or(old.map(|old| old.on_demand))
+            .filter(|price| *price > 0.0)?;
         facts.windows_on_demand = match live {
             Some(live) => live.windows.get(name).copied(),
             None => old.and_then(|old| old.windows_on_demand),

@@ -4,12 +4,16 @@ mod images;
 mod network;
 mod profile;
 mod reservations;
+mod sample;
 mod validate;
 
-use joiner_model::cloud::{ClassProblem, CloudError, ResolvedClass};
-use joiner_model::{ConditionType, Conditions, NodeClass, NodeClassStatus, SelectorTerm};
+use std::sync::Arc;
 
-pub(crate) use self::validate::SampleLaunch;
+use joiner_model::cloud::{ClassProblem, CloudError, ResolvedClass};
+use joiner_model::{ConditionType, Conditions, NodeClass, NodeClassStatus, NodePool, SelectorTerm};
+
+pub(crate) use self::network::PlacementGroup;
+pub(crate) use self::sample::SampleLaunch;
 use crate::Aws;
 use crate::error::{Result, is_transient};
 
@@ -65,7 +69,11 @@ impl From<CloudError> for ResolveError {
 type Resolved<T> = Result<T, ResolveError>;
 
 impl Aws {
-    pub(crate) async fn resolve_class(&self, class: &NodeClass) -> ResolvedClass {
+    pub(crate) async fn resolve_class(
+        &self,
+        class: &NodeClass,
+        pools: &[Arc<NodePool>],
+    ) -> ResolvedClass {
         let (subnets, groups, images, profile, reservations, placement) = tokio::join!(
             self.subnets(class),
             self.security_groups(class),
@@ -84,12 +92,14 @@ impl Aws {
             reserved,
         );
         resolved.free_slots = free_slots;
-        resolved.placement_group_id = resolved_or_old(
+        let placement = resolved_or_old(
             &mut resolved,
             ConditionType::PlacementGroupReady,
             placement,
             None,
         );
+        resolved.placement_group_id = placement.as_ref().map(|group| group.id.clone());
+        resolved.placement_strategy = placement.as_ref().and_then(|group| group.strategy.clone());
         resolved.status = NodeClassStatus {
             subnets: resolved_or_old(
                 &mut resolved,
@@ -113,7 +123,9 @@ impl Aws {
             capacity_reservations,
             conditions: Conditions::default(),
         };
-        let validated = self.validate(class, &resolved).await;
+        let validated = self
+            .validate(class, pools, placement.as_ref(), &resolved)
+            .await;
         resolved_or_old(
             &mut resolved,
             ConditionType::ValidationSucceeded,

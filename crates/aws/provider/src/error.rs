@@ -57,6 +57,12 @@ pub(crate) fn is_transient(error: &CloudError) -> bool {
     matches!(error.kind, ErrorKind::Throttled | ErrorKind::Unavailable)
 }
 
+/// Whether the message of a denial leaves it open that the instance type is what a policy forbids.
+/// IAM checks `ec2:InstanceType` on the instance, so a denial on any other resource is not about it.
+pub(crate) fn may_deny_type(message: &str) -> bool {
+    !message.contains("on resource") || message.contains(":instance/")
+}
+
 /// Turns a "not found" error into `None`.
 pub(crate) fn optional<T>(result: Result<T>) -> Result<Option<T>> {
     match result {

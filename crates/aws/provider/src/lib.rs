@@ -53,7 +53,7 @@ pub struct Aws {
     last_eks_cluster: Mutex<Option<ClusterDescription>>,
     windows_range: TtlCache<Option<String>>,
     alias_parameters: TtlCache<String>,
-    placement_groups: TtlCache<String>,
+    placement_groups: TtlCache<class::PlacementGroup>,
     profiles: TtlCache<String>,
     validations: TtlCache<()>,
     checks: TtlCache<Vec<joiner_model::preflight::CheckResult>>,
@@ -118,8 +118,8 @@ impl Aws {
         let done = |()| CloudReply::Done;
         match call {
             CloudCall::LoadCatalog => self.load_catalog().boxed().await.map(CloudReply::Catalog),
-            CloudCall::ResolveClass(class) => Ok(CloudReply::Class(Box::new(
-                self.resolve_class(&class).boxed().await,
+            CloudCall::ResolveClass(class, pools) => Ok(CloudReply::Class(Box::new(
+                self.resolve_class(&class, &pools).boxed().await,
             ))),
             CloudCall::ReleaseClass(class) => self.release_class(&class).boxed().await.map(done),
             CloudCall::Preflight(subject) => {

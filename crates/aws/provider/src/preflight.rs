@@ -122,7 +122,7 @@ impl Aws {
         async move {
             let (cluster_settings, account) = tokio::join!(
                 self.cluster_settings(&subject.class),
-                self.account_facts(&subject.class, requester)
+                self.account_facts(subject, requester)
             );
             ClassFacts {
                 subject: subject.clone(),
@@ -154,7 +154,12 @@ impl Aws {
         }
     }
 
-    async fn account_facts(&self, class: &NodeClass, requester: &Requester) -> AccountFacts {
+    async fn account_facts(
+        &self,
+        subject: &PreflightSubject,
+        requester: &Requester,
+    ) -> AccountFacts {
+        let class = &*subject.class;
         let (eks, images, identity, has_spot_role, keys) = tokio::join!(
             self.eks_facts().boxed(),
             self.image_facts(class).boxed(),
@@ -177,7 +182,7 @@ impl Aws {
                 Err(UnknownFact::new("dry runs are turned off"))
             }
             Requester::Controller => Ok(Vec::new()),
-            Requester::Person { .. } => self.try_launching(class).boxed().await,
+            Requester::Person { .. } => self.try_launching(class, &subject.pools).boxed().await,
         };
         AccountFacts {
             region: self.session.region.clone(),

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use joiner_model::{
-    CapacityReservation, CapacityType, Catalog, CatalogEntry, Caveat, InstanceType, NodeClass,
-    NodeOverlay, NodePool, Offering, Reservation, Settings, keys,
+    CapacityReservation, CapacityType, Catalog, CatalogEntry, Caveat, ImageFamily, InstanceType,
+    NodeClass, NodeOverlay, NodePool, Offering, Reservation, Settings, keys,
 };
 
 use crate::{DiscoveredCapacity, allocatable, architecture, devices, labels, overlay, tenancy};
@@ -12,6 +12,9 @@ use crate::{DiscoveredCapacity, allocatable, architecture, devices, labels, over
 /// A capacity reservation is already paid for, so it is priced at this share of on-demand. The
 /// price is not zero, so that smaller types still sort first.
 const RESERVED_PRICE_SHARE: f64 = 1e-7;
+/// The USD an hour for each vCPU by which a reservation is ranked if its type has no on-demand
+/// price. Such types are mostly the largest accelerated ones, which are sold only as Capacity Blocks.
+const UNPRICED_VCPU: f64 = 0.5;
 
 /// Everything that an instance type depends on, apart from the catalogue and the node class.
 #[derive(Debug, Clone, Copy)]
@@ -24,6 +27,8 @@ pub struct InstanceTypeInputs<'a> {
     pub pool: Option<&'a NodePool>,
     /// Whether the types are bought as Dedicated Instances.
     pub dedicated: bool,
+    /// The strategy of the class's placement group, which only the cloud knows.
+    pub placement_strategy: Option<&'a str>,
 }
 
 impl<'a> InstanceTypeInputs<'a> {
@@ -35,6 +40,7 @@ impl<'a> InstanceTypeInputs<'a> {
             observed: &NOTHING,
             pool: None,
             dedicated: false,
+            placement_strategy: None,
         }
     }
 }
@@ -56,6 +62,7 @@ pub fn instance_types(
         settings: inputs.settings,
         own_disks: class.disks().len(),
         windows_prices,
+        placement_strategy: inputs.placement_strategy,
     };
     let only_arch = architecture::only_named(class);
     let mut types: Vec<_> = catalog
@@ -106,6 +113,7 @@ struct Resolver<'a> {
     own_disks: usize,
     /// The class runs Windows, and the catalogue says which types are sold with it.
     windows_prices: bool,
+    placement_strategy: Option<&'a str>,
 }
 
 impl Resolver<'_> {
@@ -114,7 +122,8 @@ impl Resolver<'_> {
         let status = &self.class.status;
         let labels = labels::labels(entry, &self.catalog.region, family);
         let boots = self.supports_class(entry)
-            && !(family.is_windows() && entry.arch != "amd64")
+            && self.supports_placement(entry)
+            && runs_family(entry, family)
             && (status.amis.is_empty() || status.image_for(&labels).is_some());
         let offerings = self.offerings(entry);
         if !boots || offerings.is_empty() {
@@ -150,11 +159,24 @@ impl Resolver<'_> {
             .iter()
             .filter(|interface| interface.is_efa_only())
             .count();
+        let mut on_first_card = spec
+            .network_interfaces
+            .iter()
+            .filter(|interface| interface.network_card_index == 0);
         // A catalogue that does not count network cards does not count EFA interfaces either.
         !(nested && entry.nested_virtualization == Some(false))
+            && (spec.connection_tracking.is_none() || may_be_nitro(entry))
+            && on_first_card
+                .all(|interface| i64::from(interface.device_index) < entry.max_enis.into())
             && entry.network_cards.is_none_or(|cards| {
                 last_card < Some(cards.into()) && efa_only <= entry.efa_interfaces as usize
             })
+    }
+
+    fn supports_placement(&self, entry: &CatalogEntry) -> bool {
+        self.placement_strategy
+            .zip(entry.placement_strategies.as_ref())
+            .is_none_or(|(wanted, supported)| supported.iter().any(|one| one == wanted))
     }
 
     fn offerings(&self, entry: &CatalogEntry) -> Vec<Offering> {
@@ -162,6 +184,11 @@ impl Resolver<'_> {
             (true, Some(price)) => (price, &entry.windows_spot),
             (true, None) => return Vec::new(),
             (false, _) => (entry.on_demand, &entry.spot),
+        };
+        let list_price = if on_demand > 0.0 {
+            on_demand
+        } else {
+            f64::from(entry.vcpus) * UNPRICED_VCPU
         };
         let subnets = &self.class.status.subnets;
         let mut offerings = Vec::new();
@@ -195,7 +222,7 @@ impl Resolver<'_> {
             offerings.extend(self.reservations(entry, zone).map(|held| {
                 offering(
                     CapacityType::Reserved,
-                    on_demand * RESERVED_PRICE_SHARE,
+                    list_price * RESERVED_PRICE_SHARE,
                     Some(Box::new(reservation(held))),
                 )
             }));
@@ -218,6 +245,24 @@ impl Resolver<'_> {
                     && held.availability_zone == zone
                     && held.state != "expiring"
             })
+    }
+}
+
+/// Returns whether an AMI family boots on a type. AL2023 needs Armv8.2, which the first Graviton
+/// processor lacks.
+fn runs_family(entry: &CatalogEntry, family: ImageFamily) -> bool {
+    match family {
+        ImageFamily::Al2023 => !entry.name.starts_with("a1."),
+        _ => !family.is_windows() || entry.arch == "amd64",
+    }
+}
+
+/// Returns whether a type runs on the Nitro hypervisor, for all that the catalogue says. A missing
+/// hypervisor may only be unknown, so bare metal goes by its name.
+fn may_be_nitro(entry: &CatalogEntry) -> bool {
+    match &entry.hypervisor {
+        Some(hypervisor) => hypervisor == "nitro",
+        None => !entry.name.contains("metal"),
     }
 }
 

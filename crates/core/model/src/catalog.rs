@@ -29,6 +29,7 @@ pub struct CatalogEntry {
     pub max_enis: u32,
     pub ipv4_per_eni: u32,
     pub zones: Vec<String>,
+    /// This is zero if no price is known. Only a capacity reservation then offers the type.
     pub on_demand: f64,
     /// The Linux spot price in each zone.
     #[serde(default)]
@@ -86,4 +87,13 @@ pub struct CatalogEntry {
     pub nested_virtualization: Option<bool>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub network_cards: Option<u32>,
+    /// The strategies of the placement groups that it can be launched into, where they are known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub placement_strategies: Option<Vec<String>>,
+}
+
+impl CatalogEntry {
+    pub fn is_priced(&self) -> bool {
+        self.on_demand > 0.0
+    }
 }

@@ -11,8 +11,8 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    CapacityType, Catalog, ConditionType, Labels, NodeClaim, NodeClass, NodeClassStatus, Offering,
-    Resources, UnavailableOffering, interruption, keys,
+    CapacityType, Catalog, ConditionType, Labels, NodeClaim, NodeClass, NodeClassStatus, NodePool,
+    Offering, Resources, UnavailableOffering, interruption, keys,
 };
 
 /// The tag that names an instance's NodeClaim. It is set at launch.
@@ -24,7 +24,7 @@ pub const CLAIM_TAG: &str = "karpenter.sh/nodeclaim";
 #[derive(Debug, Clone, PartialEq)]
 pub enum CloudCall {
     LoadCatalog,
-    ResolveClass(Arc<NodeClass>),
+    ResolveClass(Arc<NodeClass>, Vec<Arc<NodePool>>),
     ReleaseClass(Arc<NodeClass>),
     Preflight(Arc<crate::preflight::PreflightSubject>),
     Launch(Arc<Launch>),
@@ -116,6 +116,8 @@ pub struct ResolvedClass {
     /// How many more instances each capacity reservation can take, by its id.
     pub free_slots: BTreeMap<String, u32>,
     pub placement_group_id: Option<String>,
+    /// The placement group's strategy, such as `cluster`, which not every instance type supports.
+    pub placement_strategy: Option<String>,
 }
 
 /// Why one of an EC2NodeClass's conditions is not True.

@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Labels, Resources, keys};
+use crate::{Labels, NodePool, Resources, keys};
 
 /// How an instance is paid for. The variants sort in the order in which they are preferred.
 #[derive(
@@ -57,6 +57,18 @@ pub struct InstanceType {
     pub burst: Option<Burst>,
     pub capacity_overlaid: bool,
     pub offerings: Vec<Offering>,
+}
+
+impl InstanceType {
+    /// Whether a NodePool's requirements allow this type. Zones and capacity types are ignored.
+    pub fn is_allowed_by(&self, pool: &NodePool) -> bool {
+        let is_about_type =
+            |key: &str| key.starts_with(keys::INSTANCE_PREFIX) || self.labels.contains_key(key);
+        pool.template
+            .requirements
+            .iter()
+            .all(|rule| !is_about_type(&rule.key) || rule.matches(&self.labels))
+    }
 }
 
 /// How a burstable type charges for CPU.

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use joiner_model::{InstanceType, NodePool, keys, quantity};
+use joiner_model::{InstanceType, keys, quantity};
 use regex::Regex;
 
 use crate::outcome::{
@@ -146,7 +146,10 @@ pub(super) fn reservations(context: &CheckContext) -> Fact<CheckOutcome> {
     let parsed = understood(context)?;
     let subject = &context.facts.subject;
     let is_allowed = |instance_type: &&InstanceType| {
-        subject.pools.iter().any(|pool| allows(pool, instance_type))
+        subject
+            .pools
+            .iter()
+            .any(|pool| instance_type.is_allowed_by(pool))
     };
     let allowed: Vec<_> = subject.types.iter().filter(is_allowed).collect();
     let check = |resource: &str| {
@@ -207,17 +210,6 @@ pub(super) fn reservations(context: &CheckContext) -> Fact<CheckOutcome> {
         }
     };
     worst([keys::CPU, keys::MEMORY, keys::EPHEMERAL_STORAGE].map(check))
-}
-
-/// Whether a NodePool's requirements allow an instance type. Zones and capacity types are ignored.
-fn allows(pool: &NodePool, instance_type: &InstanceType) -> bool {
-    let is_about_type = |key: &str| {
-        key.starts_with(keys::INSTANCE_PREFIX) || instance_type.labels.contains_key(key)
-    };
-    pool.template
-        .requirements
-        .iter()
-        .all(|rule| !is_about_type(&rule.key) || rule.matches(&instance_type.labels))
 }
 
 pub(super) fn version(context: &CheckContext) -> Fact<CheckOutcome> {

@@ -195,7 +195,7 @@ fn method(call: &CloudCall) -> &'static str {
         CloudCall::ListInstances => "List",
         CloudCall::Terminate { .. } => "Delete",
         CloudCall::TagInstance { .. } => "Tag",
-        CloudCall::ResolveClass(_) | CloudCall::ReleaseClass(_) => "NodeClass",
+        CloudCall::ResolveClass(..) | CloudCall::ReleaseClass(_) => "NodeClass",
         CloudCall::Preflight(_) => "Preflight",
         CloudCall::DeleteUnusedTemplates | CloudCall::DeleteUnusedProfiles { .. } => "Sweep",
         CloudCall::Interruption(_) => "Interruption",

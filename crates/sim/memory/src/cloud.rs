@@ -209,7 +209,7 @@ impl SimCloud {
     fn answer(&mut self, now: Timestamp, call: &CloudCall) -> Result<CloudReply, CloudError> {
         Ok(match call {
             CloudCall::LoadCatalog => CloudReply::Catalog(self.catalog.clone()),
-            CloudCall::ResolveClass(class) => CloudReply::Class(Box::new(self.resolve(class))),
+            CloudCall::ResolveClass(class, _) => CloudReply::Class(Box::new(self.resolve(class))),
             CloudCall::Launch(launch) => CloudReply::Launch {
                 outcome: self.launch(now, launch),
                 waited: SignedDuration::ZERO,

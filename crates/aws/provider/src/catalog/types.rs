@@ -126,6 +126,10 @@ fn basics(info: &InstanceTypeInfo) -> Option<CatalogEntry> {
         cpu_manufacturer: processor.manufacturer.clone(),
         cpu_clock_mhz: processor.sustained_clock_speed_in_ghz.and_then(thousandths),
         hypervisor: info.hypervisor().map(|name| name.as_str().to_owned()),
+        placement_strategies: info.placement_group_info().map(|groups| {
+            let strategies = groups.supported_strategies().iter();
+            strategies.map(|name| name.as_str().to_owned()).collect()
+        }),
         ..CatalogEntry::default()
     })
 }

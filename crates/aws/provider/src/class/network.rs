@@ -12,6 +12,13 @@ use crate::tags::{filter, selector_filters};
 
 const NO_PLACEMENT_GROUP: &str = "PlacementGroupNotFound";
 
+/// The placement group that a class selects.
+#[derive(Debug, Clone)]
+pub(crate) struct PlacementGroup {
+    pub id: String,
+    pub strategy: Option<String>,
+}
+
 impl Aws {
     /// Returns the class's subnets, and updates the count of their free addresses.
     pub(crate) async fn subnets(&self, class: &NodeClass) -> Resolved<Vec<Subnet>> {
@@ -125,8 +132,11 @@ impl Aws {
             .await
     }
 
-    pub(super) async fn placement_group(&self, class: &NodeClass) -> Resolved<Option<String>> {
-        self.placement_group_id(class)
+    pub(super) async fn placement_group(
+        &self,
+        class: &NodeClass,
+    ) -> Resolved<Option<PlacementGroup>> {
+        self.selected_placement_group(class)
             .await
             .map_err(|error| match error.code.as_str() {
                 NO_PLACEMENT_GROUP => ResolveError::new(NO_PLACEMENT_GROUP, error.message),
@@ -136,6 +146,11 @@ impl Aws {
 
     /// The status has no field for the placement group, so each launch calls this too.
     pub(crate) async fn placement_group_id(&self, class: &NodeClass) -> Result<Option<String>> {
+        let group = self.selected_placement_group(class).await?;
+        Ok(group.map(|group| group.id))
+    }
+
+    async fn selected_placement_group(&self, class: &NodeClass) -> Result<Option<PlacementGroup>> {
         let Some(term) = &class.spec.placement_group_selector else {
             return Ok(None);
         };
@@ -163,7 +178,13 @@ impl Aws {
             let available = groups
                 .into_iter()
                 .find(|group| group.state == Some(PlacementGroupState::Available));
-            available.and_then(|group| group.group_id).ok_or_else(|| {
+            let group = available.and_then(|group| {
+                Some(PlacementGroup {
+                    id: group.group_id?,
+                    strategy: group.strategy.map(|name| name.as_str().to_owned()),
+                })
+            });
+            group.ok_or_else(|| {
                 let message =
                     format!("no available group matches spec.placementGroupSelector: {described}");
                 invalid(NO_PLACEMENT_GROUP, message)

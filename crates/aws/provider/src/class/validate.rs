@@ -1,33 +1,27 @@
 //! Validates an EC2NodeClass with dry runs, to find out before any launch whether it can launch.
 
+use std::sync::Arc;
+
 use aws_sdk_ec2::operation::run_instances::builders::RunInstancesFluentBuilder;
 use aws_sdk_ec2::types::{
     InstanceNetworkInterfaceSpecification, LaunchTemplateSpecification, ResourceType,
 };
 use backon::Retryable;
 use joiner_model::cloud::{CloudError, ErrorKind, ResolvedClass};
-use joiner_model::{DryRunFailure, Labels, NodeClass, Subnet, keys};
+use joiner_model::{DryRunFailure, NodeClass, NodePool};
 
-use super::{ResolveError, Resolved};
-use crate::error::{Result, is_transient};
-use crate::launch::{DesiredTemplate, FleetOverride, TemplateVariant, create_fleet};
+use super::sample::NOT_READY;
+use super::{PlacementGroup, ResolveError, Resolved, SampleLaunch};
+use crate::error::{Result, is_transient, may_deny_type};
+use crate::launch::{DesiredTemplate, FleetOverride, create_fleet};
 use crate::{Aws, tags};
-
-/// Karpenter's IAM policy requires a NodePool tag on everything that is created.
-const POOL: &str = "dry-run";
-const NOT_READY: &str = "DependenciesNotReady";
-
-/// A made-up launch with which a class is tried.
-pub(crate) struct SampleLaunch {
-    pub template: DesiredTemplate,
-    pub subnet: Subnet,
-    pub instance_type: &'static str,
-}
 
 impl Aws {
     pub(super) async fn validate(
         &self,
         class: &NodeClass,
+        pools: &[Arc<NodePool>],
+        placement: Option<&PlacementGroup>,
         resolved: &ResolvedClass,
     ) -> Resolved<()> {
         if let Some(fault) = tags::fault(&class.spec.tags) {
@@ -48,17 +42,16 @@ impl Aws {
             status: resolved.status.clone(),
             ..class.clone()
         };
-        let sample = self
-            .sample(&class, resolved.placement_group_id.clone())
-            .await?;
+        let samples = self.samples(&class, pools, placement).await?;
         if self.settings.disable_dry_run || self.settings.read_only {
             return Ok(());
         }
+        let key: Vec<_> = samples
+            .iter()
+            .flat_map(|one| [&*one.template.name, &one.subnet.id, &one.instance_type])
+            .collect();
         self.validations
-            .get(
-                &format!("{} {}", sample.template.name, sample.subnet.id),
-                self.dry_runs(&class, &sample),
-            )
+            .get(&key.join(" "), self.try_samples(&class, &samples))
             .await
             .map_err(|error| {
                 if is_transient(&error) {
@@ -69,37 +62,19 @@ impl Aws {
             })
     }
 
-    /// Makes up a launch for a class, which must have its resolved status.
-    pub(crate) async fn sample(
-        &self,
-        class: &NodeClass,
-        placement_group_id: Option<String>,
-    ) -> Resolved<SampleLaunch> {
-        let (Some(image), Some(subnet)) = (class.status.amis.first(), class.status.subnets.first())
-        else {
-            return Err(ResolveError::new(
-                NOT_READY,
-                "waiting for an image and a subnet",
-            ));
-        };
-        let cluster = self.cluster(class.family()).await?;
-        let labels = Labels::from([(keys::NODE_POOL.to_owned(), POOL.to_owned())]);
-        let variant = TemplateVariant {
-            image_id: image.id.clone(),
-            placement_group_id,
-            ..TemplateVariant::default()
-        };
-        let template = DesiredTemplate::new(&self.settings, &cluster, class, &labels, &[], variant)
-            .map_err(|error| ResolveError::new("UserDataInvalid", error.message))?;
-        let is_arm = image
-            .requirements
-            .iter()
-            .any(|rule| rule.key == keys::ARCH && rule.accepts(Some("arm64")));
-        Ok(SampleLaunch {
-            template,
-            subnet: subnet.clone(),
-            instance_type: if is_arm { "m6g.large" } else { "m5.large" },
-        })
+    /// Tries the samples until one passes, for as long as its type may be what was denied. Returns
+    /// the first error if none does.
+    async fn try_samples(&self, class: &NodeClass, samples: &[SampleLaunch]) -> Result<()> {
+        let mut first_denial = None;
+        for sample in samples {
+            match self.dry_runs(class, sample).await {
+                Err(error) if error.kind == ErrorKind::Denied && may_deny_type(&error.message) => {
+                    first_denial.get_or_insert(error);
+                }
+                other => return other,
+            }
+        }
+        first_denial.map_or(Ok(()), Err)
     }
 
     /// Tries the three calls of a launch. The code of an error is the reason for the
@@ -159,7 +134,7 @@ impl Aws {
             .dry_run(true)
             .min_count(1)
             .max_count(1))
-        .instance_type(sample.instance_type.into())
+        .instance_type(sample.instance_type.as_str().into())
         .network_interfaces(interface.set_groups(Some(groups)).build())
         .set_tag_specifications(tags::specifications(
             &[

@@ -1,19 +1,25 @@
 //! The dry runs that a person's preflight makes. They create nothing, unlike the controller's,
 //! which need a launch template of their own.
 
+use std::sync::Arc;
+
 use aws_sdk_ec2::operation::run_instances::builders::RunInstancesFluentBuilder;
 use aws_sdk_ec2::types::{
     BlockDeviceMapping, EbsBlockDevice, IamInstanceProfileSpecification,
     LaunchTemplateBlockDeviceMappingRequest, ResourceType,
 };
 use joiner_diagnose_preflight::{Fact, UnknownFact};
-use joiner_model::{NodeClass, NodeClassStatus, keys};
+use joiner_model::cloud::ErrorKind;
+use joiner_model::{NodeClass, NodeClassStatus, NodePool, keys};
 
 use super::gap;
 use crate::class::{ResolveError, SampleLaunch};
-use crate::error::Result;
+use crate::error::{Result, may_deny_type};
 use crate::launch::{DesiredTemplate, FleetOverride, create_fleet};
 use crate::{Aws, tags};
+
+/// The result of each dry run, by its IAM action.
+type Answers = Vec<(&'static str, Result<()>)>;
 
 fn blocked(problem: ResolveError) -> UnknownFact {
     problem.failed_lookup.map_or_else(
@@ -37,12 +43,13 @@ fn accepted<T>(answer: Result<T>) -> Result<()> {
 }
 
 impl Aws {
-    /// Returns the result of each dry run. `CreateFleet` is tried only if the class has a launch
-    /// template already.
+    /// Returns the answers for the first sample whose instance type is not denied, or else for the
+    /// very first.
     pub(super) async fn try_launching(
         &self,
         class: &NodeClass,
-    ) -> Fact<Vec<(&'static str, Result<()>)>> {
+        pools: &[Arc<NodePool>],
+    ) -> Fact<Answers> {
         let status = NodeClassStatus {
             subnets: self.subnets(class).await.map_err(blocked)?,
             security_groups: self.security_groups(class).await.map_err(blocked)?,
@@ -54,12 +61,28 @@ impl Aws {
                 .or(class.status.instance_profile.clone()),
             ..NodeClassStatus::default()
         };
-        let session = &self.session;
         let class = NodeClass {
             status,
             ..class.clone()
         };
-        let sample = self.sample(&class, None).await.map_err(blocked)?;
+        let mut first = None;
+        for sample in self.samples(&class, pools, None).await.map_err(blocked)? {
+            let answers = self.try_sample(&class, &sample).await;
+            let mut errors = answers
+                .iter()
+                .filter_map(|(_, answer)| answer.as_ref().err());
+            if !errors.any(|error| error.kind == ErrorKind::Denied && may_deny_type(&error.message))
+            {
+                return Ok(answers);
+            }
+            first.get_or_insert(answers);
+        }
+        Ok(first.unwrap_or_default())
+    }
+
+    /// `CreateFleet` is tried only if the class has a launch template already.
+    async fn try_sample(&self, class: &NodeClass, sample: &SampleLaunch) -> Answers {
+        let session = &self.session;
         let template = &sample.template;
         let create = (session
             .ec2
@@ -71,7 +94,7 @@ impl Aws {
             &[ResourceType::LaunchTemplate],
             &template.tags,
         ));
-        let run = with_template_fields(self.run_request(&class, &sample), template);
+        let run = with_template_fields(self.run_request(class, sample), template);
         let creating = "ec2:CreateLaunchTemplate";
         let running = "ec2:RunInstances";
         let fleet = "ec2:CreateFleet";
@@ -85,19 +108,19 @@ impl Aws {
                 accepted(session.send(running, || run.clone().send()).await),
             ),
         ];
-        match self.template_of(&class).await {
+        match self.template_of(class).await {
             Ok(Some(name)) => {
                 let SampleLaunch {
                     instance_type,
                     subnet,
                     ..
-                } = &sample;
+                } = sample;
                 let choice = FleetOverride {
                     template: name,
                     ..FleetOverride::new(instance_type, subnet, template)
                 };
                 let request =
-                    create_fleet(&session.ec2, &class, &[choice], &template.tags).dry_run(true);
+                    create_fleet(&session.ec2, class, &[choice], &template.tags).dry_run(true);
                 answers.push((
                     fleet,
                     accepted(session.send(fleet, || request.clone().send()).await),
@@ -106,7 +129,7 @@ impl Aws {
             Ok(None) => {}
             Err(error) => answers.push(("ec2:DescribeLaunchTemplates", Err(error))),
         }
-        Ok(answers)
+        answers
     }
 
     async fn template_of(&self, class: &NodeClass) -> Result<Option<String>> {

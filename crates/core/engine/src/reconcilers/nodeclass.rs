@@ -127,8 +127,9 @@ impl NodeClassReconciler {
                 },
             );
         } else {
+            let pools = cx.cache.pools_of_class(&class.name);
             cx.call_cloud(
-                request::resolve_class(class.clone()),
+                request::resolve_class(class.clone(), pools),
                 move |this: &mut Self, cx, reply| {
                     this.on_resolved(cx, &class, reply);
                 },
@@ -230,6 +231,7 @@ fn write_status(
         problems,
         free_slots,
         placement_group_id,
+        placement_strategy,
     } = resolved;
     status.conditions = class.status.conditions.clone();
     let mut kinds = NodeClass::CONDITIONS.to_vec();
@@ -272,4 +274,8 @@ fn write_status(
     }
     cx.cache
         .set_placement_group(&class.name, placement_group_id);
+    if !problems.contains_key(&ConditionType::PlacementGroupReady) {
+        cx.cache
+            .set_placement_strategy(&class.name, placement_strategy);
+    }
 }

@@ -17,7 +17,7 @@ use crate::interruption::{
 };
 use crate::join::CloudEvidence;
 use crate::preflight::{CheckResult, PreflightSubject};
-use crate::{Catalog, Labels, NodeClass};
+use crate::{Catalog, Labels, NodeClass, NodePool};
 
 /// A call to the cloud that is answered with a `T` or an error.
 #[must_use]
@@ -59,9 +59,9 @@ pub fn load_catalog() -> Request<Arc<Catalog>> {
 }
 
 /// Looks up an EC2NodeClass's selectors, creates its instance profile and validates it with dry
-/// runs.
-pub fn resolve_class(class: Arc<NodeClass>) -> Request<ResolvedClass> {
-    request!(CloudCall::ResolveClass(class), CloudReply::Class(resolved) => *resolved)
+/// runs of instance types that its NodePools allow.
+pub fn resolve_class(class: Arc<NodeClass>, pools: Vec<Arc<NodePool>>) -> Request<ResolvedClass> {
+    request!(CloudCall::ResolveClass(class, pools), CloudReply::Class(resolved) => *resolved)
 }
 
 /// Deletes the launch templates and instance profiles of an EC2NodeClass that no NodeClaim uses any

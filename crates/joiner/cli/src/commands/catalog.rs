@@ -108,6 +108,10 @@ pub fn run(args: Args) -> Result<ExitStatus> {
     }
     args.filter.apply(&mut catalog);
     catalog.caveats.iter().for_each(output::note);
+    // A saved catalogue keeps the types without a price, since a capacity reservation may hold them.
+    if args.save.is_none() {
+        catalog.types.retain(CatalogEntry::is_priced);
+    }
     let status = if catalog.types.is_empty() {
         output::warn(format_args!(
             "no instance type of {} matches",
@@ -174,7 +178,9 @@ impl TypeFilter {
             && (self.min_memory.unwrap_or(0)..=self.max_memory.unwrap_or(u64::MAX))
                 .contains(&entry.memory_mib)
             && self.min_gpus.is_none_or(|least| entry.gpu_count >= least)
-            && self.max_price.is_none_or(|most| entry.on_demand <= most)
+            && self
+                .max_price
+                .is_none_or(|most| entry.is_priced() && entry.on_demand <= most)
             && !entry.zones.is_empty()
     }
 }

@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use joiner_catalog::{DiscoveredCapacity, InstanceTypeInputs};
+use joiner_catalog::InstanceTypeInputs;
 use joiner_model::cloud::{
     CLAIM_TAG, CloudCall, CloudError, CloudReply, ErrorKind, Instance, InstanceState, Launch,
     LaunchCandidate, LaunchOutcome,
@@ -237,13 +237,7 @@ impl SimCloud {
             types,
             ..Catalog::default()
         };
-        let inputs = InstanceTypeInputs {
-            settings: &self.settings,
-            overlays: &[],
-            observed: &DiscoveredCapacity::default(),
-            pool: None,
-            dedicated: false,
-        };
+        let inputs = InstanceTypeInputs::new(&self.settings);
         let mut hardware = joiner_catalog::instance_types(&catalog, class, &inputs).pop()?;
         if let Some(real) = self.real_memory.get(name) {
             hardware.capacity.memory += real - hardware.allocatable.memory;

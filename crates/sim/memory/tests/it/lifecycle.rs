@@ -480,7 +480,7 @@ fn a_class_stays_ready_while_lookups_fail() {
         "slow down",
     ));
     sim.intercept_cloud(move |_, call| {
-        matches!(call, CloudCall::ResolveClass(_)).then(|| failure.clone())
+        matches!(call, CloudCall::ResolveClass(..)).then(|| failure.clone())
     });
     sim.run_for(mins(5));
     sim.apply(deployment("web", 1));

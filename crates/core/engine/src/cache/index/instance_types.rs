@@ -26,6 +26,8 @@ pub(super) struct InstanceTypeIndex {
     observed: DiscoveredCapacity,
     /// This grows whenever a node corrects `observed`.
     observed_revision: u64,
+    /// The strategy of each EC2NodeClass's placement group, for which its status has no field.
+    placement_strategies: BTreeMap<String, String>,
     by_class: Mutex<TypesByClass>,
 }
 
@@ -61,6 +63,7 @@ impl InstanceTypeIndex {
 
     pub fn forget_class(&mut self, name: &str) {
         self.observed.forget(name);
+        self.placement_strategies.remove(name);
     }
 }
 
@@ -72,6 +75,17 @@ impl Index {
     pub(crate) fn set_catalog(&mut self, catalog: Arc<Catalog>) {
         if self.instance_types.catalog != catalog {
             self.instance_types.catalog = catalog;
+            self.invalidate_instance_types();
+        }
+    }
+
+    pub(crate) fn set_placement_strategy(&mut self, class: &str, strategy: Option<String>) {
+        let strategies = &mut self.instance_types.placement_strategies;
+        if strategies.get(class) != strategy.as_ref() {
+            match strategy {
+                Some(strategy) => strategies.insert(class.to_owned(), strategy),
+                None => strategies.remove(class),
+            };
             self.invalidate_instance_types();
         }
     }
@@ -195,6 +209,7 @@ impl Index {
             catalog,
             observed,
             observed_revision,
+            placement_strategies,
             by_class,
         } = &self.instance_types;
         let overlays = self.overlays();
@@ -221,6 +236,7 @@ impl Index {
             observed,
             pool,
             dedicated,
+            placement_strategy: placement_strategies.get(&class.name).map(String::as_str),
         };
         let list = joiner_catalog::instance_types(catalog, class, &inputs);
         let positions = list

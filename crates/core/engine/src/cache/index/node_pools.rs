@@ -113,6 +113,13 @@ impl Index {
         }
     }
 
+    pub(crate) fn pools_of_class(&self, class: &str) -> Vec<Arc<NodePool>> {
+        let pools = self
+            .pools()
+            .filter(|pool| pool.template.node_class == class);
+        pools.cloned().collect()
+    }
+
     pub(crate) fn placement_group(&self, class: &str) -> Option<&String> {
         self.placement_groups.get(class)
     }
@@ -131,11 +138,7 @@ impl Index {
 
 /// Gathers what the preflight checks need to know about an EC2NodeClass.
 pub fn preflight_subject(index: &Index, class: &Arc<NodeClass>) -> Arc<PreflightSubject> {
-    let pools: Vec<_> = index
-        .pools()
-        .filter(|pool| pool.template.node_class == class.name)
-        .cloned()
-        .collect();
+    let pools = index.pools_of_class(&class.name);
     let types = pools
         .first()
         .map(|pool| index.supply_of(pool).types)
