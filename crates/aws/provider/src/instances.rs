@@ -5,7 +5,7 @@ use std::sync::Arc;
 use aws_sdk_ec2::types::{self as ec2, Filter, InstanceLifecycleType, InstanceStateName};
 use futures::FutureExt;
 use futures::future::{BoxFuture, join};
-use joiner_model::cloud::{CLAIM_TAG, CloudError, ErrorKind, Instance, InstanceState};
+use joiner_model::cloud::{CLAIM_TAG, CloudError, ErrorKind, Instance, InstanceState, TOKEN_TAG};
 use joiner_model::{CapacityType, Labels, keys};
 
 use crate::batch::{BatchResults, CallBatcher};
@@ -22,6 +22,7 @@ pub(crate) struct Instances {
     cluster: String,
     by_id: CallBatcher<Vec<Instance>>,
     by_claim: CallBatcher<Vec<Instance>>,
+    by_fleet: CallBatcher<Vec<Instance>>,
     terminations: CallBatcher<Result<InstanceState>>,
 }
 
@@ -42,6 +43,12 @@ impl Instances {
                 claim_filter,
                 Instance::claim,
             ),
+            by_fleet: lookup(
+                session,
+                tags::owned_filters(cluster),
+                format!("tag:{TOKEN_TAG}"),
+                Instance::fleet_token,
+            ),
             terminations: CallBatcher::spawn(move |ids| {
                 let session = Arc::clone(&terminating);
                 async move { Ok(terminate(&session, &ids).await) }
@@ -59,6 +66,13 @@ impl Instances {
 
     pub async fn find(&self, claim: &str) -> Result<Vec<Instance>> {
         Ok(self.owned(self.by_claim.ask(claim).await?.unwrap_or_default()))
+    }
+
+    pub async fn find_fleet(&self, token: &str) -> Result<Vec<Instance>> {
+        if token.len() > MAX_FILTER_BYTES {
+            return Ok(Vec::new());
+        }
+        Ok(self.owned(self.by_fleet.ask(token).await?.unwrap_or_default()))
     }
 
     pub async fn list(&self) -> Result<Vec<Instance>> {

@@ -1,7 +1,6 @@
-//! Launches one instance for one NodeClaim, with an instant `CreateFleet`.
+//! Launches the instances of one or more alike NodeClaims, with an instant `CreateFleet`.
 //!
-//! Each NodeClaim has a fleet of its own. A fleet has one client token and one set of tags, so
-//! after a crash a shared fleet could not tell which instance belongs to which NodeClaim.
+//! The engine decides which NodeClaims share a fleet, because it must store that before the call.
 //!
 //! Nothing about a NodeClaim is kept here between calls. A request that got no response goes back
 //! to the engine, which decides whether to repeat it.
@@ -20,9 +19,7 @@ use std::time::{Duration, Instant};
 
 use backon::BackoffBuilder;
 use jiff::SignedDuration;
-use joiner_model::cloud::{
-    CLAIM_TAG, CloudError, CloudReply, ErrorKind, Launch, LaunchOutcome, SentRequest,
-};
+use joiner_model::cloud::{CloudError, CloudReply, ErrorKind, Launch, LaunchOutcome, SentRequest};
 use joiner_model::{Labels, NodeClass, UnavailableOffering};
 use tokio::sync::Semaphore;
 
@@ -71,8 +68,12 @@ struct FleetRequest {
     overrides: Vec<FleetOverride>,
     templates: Vec<Arc<DesiredTemplate>>,
     tags: Labels,
-    /// The addresses that are held in each subnet of the overrides until EC2 responds.
+    /// How many instances are asked for.
+    count: usize,
+    /// The addresses that one instance needs.
     demand: AddressDemand,
+    /// For how many instances addresses are held in each subnet until EC2 responds.
+    held: BTreeMap<String, i64>,
     /// The zones that were left out because they have no free addresses.
     full_zones: Vec<UnavailableOffering>,
 }
@@ -81,11 +82,15 @@ impl Aws {
     pub(crate) async fn launch(&self, launch: &Launch) -> CloudReply {
         let asked = Instant::now();
         let _permit = self.launches.permits.acquire().await;
-        let mut waited = asked.elapsed();
         let earlier = launch
             .sent_before
             .clone()
             .and_then(|sent| sent.0.downcast::<FleetRequest>().ok());
+        let limits = &self.session.limits;
+        // The first call of a launch has paid for its repeats.
+        let paid = if earlier.is_some() { 0 } else { launch.count() };
+        limits.wait_for_instances(paid).await;
+        let mut waited = asked.elapsed();
         let outcome = match earlier {
             Some(fleet) => {
                 self.send_fleet(fleet, &launch.token, true, &mut waited)
@@ -99,6 +104,11 @@ impl Aws {
                 Err(outcome) => outcome,
             },
         };
+        limits.give_back_instances(match &outcome {
+            LaunchOutcome::Launched { instances, .. } => paid.saturating_sub(instances.len()),
+            LaunchOutcome::Unknown { .. } => 0,
+            _ => paid,
+        });
         CloudReply::Launch {
             outcome,
             waited: SignedDuration::try_from(waited).unwrap_or_default(),
@@ -113,7 +123,13 @@ impl Aws {
         let class = &launch.class;
         let newly_unavailable: Vec<_> = (lock(&self.launches.recently_unavailable).iter())
             .filter(|(_, found)| **found > asked)
-            .map(|(unavailable, _)| unavailable.clone())
+            .map(|(unavailable, _)| unavailable)
+            .filter(|one| {
+                one.node_class
+                    .as_ref()
+                    .is_none_or(|name| *name == class.name)
+            })
+            .cloned()
             .collect();
         let refused = |error| LaunchOutcome::Refused {
             error,
@@ -189,13 +205,24 @@ impl Aws {
             class,
             launch.claim.pool().unwrap_or_default(),
         );
-        tags.insert(CLAIM_TAG.to_owned(), launch.claim.name.clone());
+        tags.extend([launch.tag()]);
+        // The whole fleet is expected in its first subnet. Holding as much in its fallbacks would
+        // make them look full to other launches.
+        let count = launch.count();
+        let mut held: BTreeMap<_, _> = (overrides.iter())
+            .map(|one| (one.subnet.id.clone(), 1))
+            .collect();
+        let first = &overrides[0].subnet.id;
+        held.insert(first.clone(), count as i64);
+        (self.launches.addresses).adjust(first, demand, count as i64 - 1);
         Ok(FleetRequest {
             class: Arc::clone(class),
             overrides,
             templates,
             tags,
+            count,
             demand,
+            held,
             full_zones,
         })
     }
@@ -220,6 +247,7 @@ impl Aws {
                         &fleet.class,
                         &fleet.overrides,
                         &fleet.tags,
+                        fleet.count,
                     );
                     match Box::pin(request.client_token(token).send()).await {
                         Ok(output) => return self.read_fleet(&fleet, &output),
@@ -241,7 +269,7 @@ impl Aws {
             }
         };
         if error.code == "IdempotentParameterMismatch" {
-            self.release_addresses(&fleet, None);
+            self.release_addresses(&fleet, &[]);
             return LaunchOutcome::TokenMismatch;
         }
         if !may_have_launched {

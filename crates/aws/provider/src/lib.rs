@@ -129,6 +129,11 @@ impl Aws {
             CloudCall::FindInstance { claim } => {
                 self.instances.find(&claim).await.map(CloudReply::Instances)
             }
+            CloudCall::FindFleet { token } => self
+                .instances
+                .find_fleet(&token)
+                .await
+                .map(CloudReply::Instances),
             CloudCall::DescribeInstance { id } => self
                 .instances
                 .describe(&id)

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::num::NonZeroU32;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use backon::ExponentialBuilder;
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
@@ -13,12 +13,18 @@ use crate::lock;
 
 /// Requests bunch up on their way, so a part of each bucket is left unused.
 const BURST_SHARE: f64 = 0.8;
+/// EC2 also limits the instances that are launched, however few calls ask for them. These are the
+/// size of that bucket and its refill per second.
+const INSTANCE_BUCKET: (f64, f64) = (1000.0, 2.0);
 
 /// One token bucket for each AWS action.
 pub(crate) struct RateLimits {
     factor: f64,
     /// The async mutex makes waiters take turns in the order that they came.
     by_action: Mutex<HashMap<&'static str, Arc<tokio::sync::Mutex<DefaultDirectRateLimiter>>>>,
+    /// How much of the instance bucket was in use at a time. Unlike the others, this bucket takes
+    /// back what a fleet did not launch.
+    instances: Mutex<(f64, Instant)>,
 }
 
 impl RateLimits {
@@ -26,6 +32,7 @@ impl RateLimits {
         Self {
             factor,
             by_action: Mutex::default(),
+            instances: Mutex::new((0.0, Instant::now())),
         }
     }
 
@@ -33,6 +40,27 @@ impl RateLimits {
         let new = || Arc::new(RateLimiter::direct(self.quota(action)).into());
         let limiter = Arc::clone(lock(&self.by_action).entry(action).or_insert_with(new));
         limiter.lock().await.until_ready().await;
+    }
+
+    /// Waits until EC2 would launch this many more instances.
+    pub async fn wait_for_instances(&self, count: usize) {
+        let (size, refill) = INSTANCE_BUCKET;
+        let excess = self.use_instances(count as f64) - size * self.factor;
+        if let Ok(wait) = Duration::try_from_secs_f64(excess / (refill * self.factor)) {
+            tokio::time::sleep(wait).await;
+        }
+    }
+
+    pub fn give_back_instances(&self, count: usize) {
+        self.use_instances(-(count as f64));
+    }
+
+    fn use_instances(&self, count: f64) -> f64 {
+        let (used, since) = &mut *lock(&self.instances);
+        let elapsed = std::mem::replace(since, Instant::now()).elapsed();
+        let refilled = elapsed.as_secs_f64() * INSTANCE_BUCKET.1 * self.factor;
+        *used = ((*used - refilled).max(0.0) + count).max(0.0);
+        *used
     }
 
     /// Allows four retries. The first comes once a slow bucket has refilled by one, and each later

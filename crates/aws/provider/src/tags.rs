@@ -1,14 +1,11 @@
 //! The tags that say who owns a resource, and filters on tags.
 
 use aws_sdk_ec2::types::{Filter, ResourceType, Tag, TagSpecification};
-use joiner_model::cloud::CLAIM_TAG;
-use joiner_model::{Labels, NodeClass, keys};
+use joiner_model::cloud::{CLAIM_TAG, MAX_CLASS_TAGS};
+use joiner_model::{Labels, NodeClass, NodeClassSpec, keys};
 
 const CLUSTER_NAME_TAG: &str = "eks:eks-cluster-name";
 const OWNER_PREFIX: &str = "kubernetes.io/cluster/";
-const MAX_TAGS: usize = 50;
-/// Joiner sets both cluster tags, the EC2NodeClass, the NodePool, the NodeClaim and `Name`.
-const OWN_TAGS: usize = 6;
 
 fn owner_key(cluster: &str) -> String {
     format!("{OWNER_PREFIX}{cluster}")
@@ -46,7 +43,7 @@ pub(crate) fn owned_filters(cluster: &str) -> Vec<Filter> {
 }
 
 /// Returns why EC2 or the ownership rules would refuse a class's own tags, if they would.
-pub(crate) fn fault(tags: &Labels) -> Option<String> {
+pub(crate) fn fault(spec: &NodeClassSpec) -> Option<String> {
     let reserved = |key: &str| {
         key.starts_with(OWNER_PREFIX)
             || key.starts_with("aws:")
@@ -58,14 +55,13 @@ pub(crate) fn fault(tags: &Labels) -> Option<String> {
             ]
             .contains(&key)
     };
-    let count = tags.keys().filter(|key| *key != "Name").count();
-    if count > MAX_TAGS - OWN_TAGS {
+    let count = spec.tag_count();
+    if count > MAX_CLASS_TAGS {
         return Some(format!(
-            "spec.tags has {count} tags; EC2's limit leaves room for {}",
-            MAX_TAGS - OWN_TAGS
+            "spec.tags has {count} tags; EC2's limit leaves room for {MAX_CLASS_TAGS}"
         ));
     }
-    tags.iter().find_map(
+    spec.tags.iter().find_map(
         |(key, value)| match (key.chars().count(), value.chars().count()) {
             _ if reserved(key) => Some(format!("spec.tags: the key {key:?} is reserved")),
             (1..=128, ..=256) => None,

@@ -48,6 +48,10 @@ impl<V: Clone> TtlCache<V> {
             .is_some_and(|(since, _)| since.elapsed() < self.lifetime)
     }
 
+    pub fn clear(&self) {
+        lock(&self.entries).clear();
+    }
+
     pub fn forget(&self, key: &str) {
         lock(&self.entries).remove(key);
     }

@@ -63,6 +63,7 @@ fn is_read_only(effect: SideEffect) -> bool {
             | SideEffect::CloudCall(
                 CloudCall::LoadCatalog
                     | CloudCall::FindInstance { .. }
+                    | CloudCall::FindFleet { .. }
                     | CloudCall::DescribeInstance { .. }
                     | CloudCall::ListInstances
                     | CloudCall::Interruption(

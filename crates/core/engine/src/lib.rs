@@ -32,6 +32,7 @@ mod engine;
 mod interface;
 mod interruption_record;
 mod join_timeout;
+mod launch_attempt;
 mod metrics;
 mod node_claims;
 mod outbox;

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use joiner_model::annotations::{self, LAUNCH_ATTEMPT, PLANNED_PODS};
+use joiner_model::annotations::{LAUNCH_ATTEMPT, PLANNED_PODS};
 use joiner_model::metrics::{Counter, NodeClaimsCreated, NodeClaimsDisrupted};
 use joiner_model::{
     Labels, MetaPatch, NodeClaim, NodePool, NodeTemplate, ObjectKey, Operator, Patch, Placement,
@@ -15,6 +15,7 @@ use crate::context::Context;
 use crate::decision_reason::DecisionReason;
 use crate::dry_run::SideEffect;
 use crate::interface::Decision;
+use crate::launch_attempt::new_attempts;
 use crate::outbox::Priority;
 use crate::signals::Registration;
 
@@ -47,12 +48,21 @@ pub(crate) fn create(
     if !cx.mode.allows(SideEffect::Write) {
         return Vec::new();
     }
+    let planned: Vec<_> = nodes
+        .iter()
+        .filter_map(|node| {
+            let pool = cx.cache.pool(&node.pool)?;
+            Some((node, pool.clone(), claim_for(cx, pool, node)))
+        })
+        .collect();
+    let attempts = new_attempts(cx, &Vec::from_iter(planned.iter().map(|(.., claim)| claim)));
     let mut names = Vec::new();
-    for node in nodes {
-        let Some(pool) = cx.cache.pool(&node.pool).cloned() else {
-            continue;
-        };
-        let claim = Arc::new(claim_for(cx, &pool, node));
+    for ((node, pool, mut claim), attempt) in planned.into_iter().zip(attempts) {
+        claim.name = claim_name(cx, &pool.name);
+        claim
+            .annotations
+            .insert(LAUNCH_ATTEMPT.key.to_owned(), attempt.encode());
+        let claim = Arc::new(claim);
         names.push(claim.name.clone());
         let id = StateNodeId::Claim(claim.name.clone());
         let priority = if cx.outbox.urgent_calls() < URGENT_BACKLOG {
@@ -194,17 +204,8 @@ pub(crate) fn report_registration(cx: &mut Context, claim: &NodeClaim, succeeded
     cx.cache.requeue(&ObjectKey::pool(pool));
 }
 
-/// Returns a value for [`LAUNCH_ATTEMPT`] with a client token that has never been used.
-pub(crate) fn new_launch_attempt(cx: &mut Context) -> String {
-    // The time keeps tokens apart even if two starts of the controller are given the same seed.
-    annotations::encode(format!(
-        "{:016x}{:x}",
-        cx.random.draw(),
-        cx.now.as_nanosecond()
-    ))
-}
-
-fn claim_for(cx: &mut Context, pool: &NodePool, node: &PlannedNode) -> NodeClaim {
+/// Returns a NodeClaim that still needs its name and its launch attempt.
+fn claim_for(cx: &Context, pool: &NodePool, node: &PlannedNode) -> NodeClaim {
     let mut annotations = pool.template.annotations.clone();
     annotations.extend(crate::static_drift::claim_annotations(&cx.cache, pool));
     annotations.insert(
@@ -212,12 +213,10 @@ fn claim_for(cx: &mut Context, pool: &NodePool, node: &PlannedNode) -> NodeClaim
         node.min_values_relaxed.to_string(),
     );
     annotations.extend([PLANNED_PODS.entry(PodShape::encode_counts(&node.pods))]);
-    annotations.insert(LAUNCH_ATTEMPT.key.to_owned(), new_launch_attempt(cx));
     if node.offering.price_overlaid {
         annotations.insert(keys::PRICE_OVERLAY_APPLIED.to_owned(), "true".to_owned());
     }
     NodeClaim {
-        name: claim_name(cx, &pool.name),
         labels: claim_labels(pool, node),
         annotations,
         created: cx.now,

@@ -17,7 +17,8 @@ const VERSION: &str = "v1";
 pub const PLANNED_PODS: VersionedAnnotation = VersionedAnnotation {
     key: "joiner.sh/planned-pods",
 };
-/// On a NodeClaim, the client token of the launch that may be under way.
+/// On a NodeClaim, the client token of the launch that may be under way. The NodeClaims of a
+/// shared fleet have a second version, which the engine's `launch_attempt` reads.
 pub const LAUNCH_ATTEMPT: VersionedAnnotation = VersionedAnnotation {
     key: "joiner.sh/launch-attempt",
 };

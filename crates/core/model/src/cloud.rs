@@ -15,8 +15,14 @@ use crate::{
     Offering, Resources, UnavailableOffering, interruption, keys,
 };
 
-/// The tag that names an instance's NodeClaim. It is set at launch.
+/// The tag that names an instance's NodeClaim. It is set at launch, unless the instance comes from
+/// a shared fleet, and else when its Node registers.
 pub const CLAIM_TAG: &str = "karpenter.sh/nodeclaim";
+/// The tag that the instances of a shared fleet get at launch. It holds the fleet's client token.
+pub const TOKEN_TAG: &str = "joiner.sh/launch-token";
+/// EC2 allows 50 tags on a resource. Joiner sets both cluster tags, the EC2NodeClass, the NodePool,
+/// the NodeClaim and `Name`, which leaves a class this many. [`TOKEN_TAG`] takes one of them.
+pub const MAX_CLASS_TAGS: usize = 44;
 
 /// A call to the cloud, as the engine hands it to a shell. Every call can be repeated.
 ///
@@ -29,6 +35,7 @@ pub enum CloudCall {
     Preflight(Arc<crate::preflight::PreflightSubject>),
     Launch(Arc<Launch>),
     FindInstance { claim: String },
+    FindFleet { token: String },
     DescribeInstance { id: String },
     ListInstances,
     TagInstance { id: String, tags: Labels },
@@ -130,16 +137,18 @@ pub struct ClassProblem {
     pub transient: bool,
 }
 
-/// One attempt to launch the instance of one NodeClaim.
+/// One attempt to launch an instance for each of one or more alike NodeClaims, in one fleet.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Launch {
     /// The NodeClaim's labels and taints go into the user data. The instance gets EFA interfaces if
     /// it requests them.
     pub claim: Arc<NodeClaim>,
+    /// The names of the other NodeClaims, if the fleet is shared.
+    pub peers: Vec<String>,
     /// The EC2NodeClass, with its resolved status.
     pub class: Arc<NodeClass>,
     /// The client token, of at most 64 ASCII characters. Calls with the same token launch at most
-    /// one instance.
+    /// one fleet.
     pub token: String,
     /// The instance types to try, best first. All have the same capacity type, and each has at
     /// least one offering.
@@ -147,6 +156,23 @@ pub struct Launch {
     /// What an earlier call with this token sent without getting a response. The provider sends
     /// exactly that again.
     pub sent_before: Option<SentRequest>,
+}
+
+impl Launch {
+    /// Returns how many instances are asked for.
+    pub fn count(&self) -> usize {
+        1 + self.peers.len()
+    }
+
+    /// Returns the tag by which the instances can be found if the reply is lost. A fleet has one
+    /// set of tags, so a shared one cannot name a NodeClaim.
+    pub fn tag(&self) -> (String, String) {
+        if self.peers.is_empty() {
+            (CLAIM_TAG.to_owned(), self.claim.name.clone())
+        } else {
+            (TOKEN_TAG.to_owned(), self.token.clone())
+        }
+    }
 }
 
 /// A provider's own form of a [`Launch`], with the subnets and launch templates that it picked.
@@ -185,13 +211,14 @@ pub struct LaunchResult {
 /// What came of a [`Launch`], and whether its client token may be used again.
 #[derive(Debug, Clone, PartialEq)]
 pub enum LaunchOutcome {
-    /// An instance was launched. `unavailable_offerings` were tried before its offering and had no
-    /// capacity.
+    /// At least one instance was launched, and the token will launch no more than these.
+    /// `unavailable_offerings` were tried on the way.
     Launched {
-        instance: Box<Instance>,
+        instances: Vec<Instance>,
         unavailable_offerings: Vec<UnavailableOffering>,
     },
-    /// Nothing was launched, for lack of capacity, quota or IP addresses. `token_spent` is as for
+    /// Nothing was launched, for lack of capacity, quota or IP addresses, or because instance types
+    /// were refused. Offerings that are not listed may still work. `token_spent` is as for
     /// `Refused`.
     NoCapacity {
         unavailable_offerings: Vec<UnavailableOffering>,
@@ -244,6 +271,11 @@ impl Instance {
 
     pub fn claim(&self) -> Option<&str> {
         self.tags.get(CLAIM_TAG).map(String::as_str)
+    }
+
+    /// Returns the client token of the shared fleet that launched it, if one did.
+    pub fn fleet_token(&self) -> Option<&str> {
+        self.tags.get(TOKEN_TAG).map(String::as_str)
     }
 
     pub fn pool(&self) -> Option<&str> {

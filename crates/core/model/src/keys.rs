@@ -58,6 +58,7 @@ pub const CLASS_FINALIZER: &str = "karpenter.k8s.aws/termination";
 pub const CPU: &str = "cpu";
 pub const MEMORY: &str = "memory";
 pub const PODS: &str = "pods";
+pub const EFA: &str = "vpc.amazonaws.com/efa";
 pub const EPHEMERAL_STORAGE: &str = "ephemeral-storage";
 /// The key under which limits count nodes. No Node has such a resource.
 pub const NODES: &str = "nodes";

@@ -91,6 +91,13 @@ impl NodeClass {
     }
 }
 
+impl NodeClassSpec {
+    /// Counts the tags that the class adds to an instance. `Name` is there in any case.
+    pub fn tag_count(&self) -> usize {
+        self.tags.keys().filter(|key| *key != "Name").count()
+    }
+}
+
 /// The `amiFamily`, which decides the format of the user data and the default disks.
 #[derive(
     Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize,

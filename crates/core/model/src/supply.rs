@@ -152,6 +152,25 @@ pub struct UnavailableOffering {
 pub type UnavailableOfferings = BTreeSet<UnavailableOffering>;
 
 impl UnavailableOffering {
+    /// Covers an instance type that does not work with an EC2NodeClass, in every zone.
+    pub fn unusable_type(node_class: &str, instance_type: &str) -> Self {
+        Self {
+            instance_type: Some(instance_type.to_owned()),
+            node_class: Some(node_class.to_owned()),
+            ..Self::default()
+        }
+    }
+
+    /// Returns the EC2NodeClass and the instance type, if this says that they do not work together.
+    /// Unlike a shortage, that is unlikely to pass by itself.
+    pub fn as_unusable_type(&self) -> Option<(&str, &str)> {
+        let pair = self
+            .node_class
+            .as_deref()
+            .zip(self.instance_type.as_deref());
+        pair.filter(|_| self.zone.is_none())
+    }
+
     pub fn covers(&self, node_class: &str, instance_type: &str, offering: &Offering) -> bool {
         let allows = |wanted: &Option<String>, value: &str| {
             wanted.as_ref().is_none_or(|wanted| wanted == value)

@@ -183,11 +183,14 @@ impl RunningCluster {
         );
         let instances = self.aws.instances();
         let mut by_claim = BTreeMap::<_, usize>::new();
-        instances.iter().for_each(|instance| {
-            *by_claim
-                .entry(tags_of(instance)[CLAIM_TAG].clone())
-                .or_default() += 1
-        });
+        // An instance of a shared fleet has no such tag until it registers. The count of the growing
+        // pool covers those.
+        for claim in instances
+            .iter()
+            .filter_map(|one| tags_of(one).remove(CLAIM_TAG))
+        {
+            *by_claim.entry(claim).or_default() += 1;
+        }
         by_claim.retain(|_, launches| *launches > 1);
         self.audit.require(by_claim.is_empty(), || {
             format!("launched more than once: {by_claim:?}")

@@ -180,9 +180,10 @@ impl StrictAws {
             .collect()
     }
 
-    /// Returns how many requests were throttled for exceeding EC2's request rates.
+    /// Returns how many requests were throttled for exceeding EC2's rates of requests or instances.
     pub fn over_rate(&self) -> usize {
-        self.state.lock().over_rate
+        let state = self.state.lock();
+        state.over_rate + state.ec2.over_instance_rate
     }
 
     /// Returns every instance ever launched, in the form of `DescribeInstances` with a
@@ -260,6 +261,18 @@ impl StrictAws {
         self.state.lock().ec2.shortage = Some(Box::new(shortage));
     }
 
+    /// Sets a code and message that stop every fleet inside a successful response. One override gets
+    /// them, and the others get EC2's filler.
+    pub fn set_fleet_error(&self, error: Option<(&'static str, &str)>) {
+        self.state.lock().ec2.fleet_error = error.map(|(code, text)| (code, text.to_owned()));
+    }
+
+    /// Denies launches of any other instance type, as a service control policy can.
+    pub fn allow_only_types(&self, types: &[&str]) {
+        let types = types.iter().map(|name| (*name).to_owned());
+        self.state.lock().ec2.allowed_types = Some(types.collect());
+    }
+
     /// Sets how long other calls do not know of a new instance, which imitates EC2's eventual
     /// consistency.
     pub fn set_lag(&self, lag: Duration) {
@@ -268,7 +281,9 @@ impl StrictAws {
 
     /// Sets the request rates, as a multiple of EC2's documented ones.
     pub fn set_rate_factor(&self, factor: f64) {
-        self.state.lock().rates.factor = factor;
+        let state = &mut *self.state.lock();
+        state.rates.factor = factor;
+        state.ec2.instance_rate.factor = factor;
     }
 
     /// Sets the prices, as a multiple of those in [`TYPES`].

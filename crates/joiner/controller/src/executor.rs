@@ -191,7 +191,9 @@ fn method(call: &CloudCall) -> &'static str {
     match call {
         CloudCall::LoadCatalog => "GetInstanceTypes",
         CloudCall::Launch(_) => "Create",
-        CloudCall::FindInstance { .. } | CloudCall::DescribeInstance { .. } => "Get",
+        CloudCall::FindInstance { .. }
+        | CloudCall::FindFleet { .. }
+        | CloudCall::DescribeInstance { .. } => "Get",
         CloudCall::ListInstances => "List",
         CloudCall::Terminate { .. } => "Delete",
         CloudCall::TagInstance { .. } => "Tag",

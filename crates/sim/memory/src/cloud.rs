@@ -57,6 +57,10 @@ impl Default for Timing {
 pub struct CloudFaults {
     /// The chance that a call is throttled, and has no effect.
     pub errors: f64,
+    /// The chance that a fleet is created but throttled, so that it spends its token on nothing.
+    pub throttled_fleets: f64,
+    /// The chance that a fleet stops short after each of its instances.
+    pub short_fleets: f64,
     /// The chance that a call takes effect, but its reply is lost.
     pub lost_replies: f64,
     /// The chance that a launch picks any of the listed offerings in place of the cheapest.
@@ -64,7 +68,8 @@ pub struct CloudFaults {
     /// The chance that an instance runs but never joins the cluster.
     pub boot_failures: f64,
     pub repeated_messages: f64,
-    /// For this long, a new instance is in no listing and cannot be tagged or terminated.
+    /// For this long, a new instance is in no listing and cannot be tagged or terminated. Those of a
+    /// shared fleet show one by one within that time.
     pub visibility_delay: SignedDuration,
 }
 
@@ -74,6 +79,10 @@ pub struct SimCloud {
     pub faults: CloudFaults,
     /// The offerings that have no capacity.
     pub shortages: Vec<UnavailableOffering>,
+    /// The instance types that are refused, whatever the capacity.
+    pub refused_types: BTreeSet<String>,
+    /// The instance types that launch but never join.
+    pub unbootable_types: BTreeSet<String>,
     /// The ids of the zones that traffic is shifted away from.
     pub shifted_zones: BTreeSet<String>,
     /// The settings from which kubelets compute their allocatable.
@@ -135,6 +144,8 @@ impl SimCloud {
             timing: Timing::default(),
             faults: CloudFaults::default(),
             shortages: Vec::new(),
+            refused_types: BTreeSet::new(),
+            unbootable_types: BTreeSet::new(),
             shifted_zones: BTreeSet::new(),
             settings: Arc::default(),
             real_memory: BTreeMap::new(),
@@ -180,11 +191,7 @@ impl SimCloud {
         };
         let is_launch = matches!(call, CloudCall::Launch(_));
         if self.happens(self.faults.errors) {
-            let error = CloudError::new(
-                ErrorKind::Throttled,
-                "RequestLimitExceeded",
-                "Request limit exceeded.",
-            );
+            let error = throttled();
             return if is_launch {
                 launch(LaunchOutcome::Refused {
                     error,
@@ -216,6 +223,9 @@ impl SimCloud {
             },
             CloudCall::FindInstance { claim } => {
                 self.list(now, |instance| instance.claim() == Some(claim))
+            }
+            CloudCall::FindFleet { token } => {
+                self.list(now, |instance| instance.fleet_token() == Some(token))
             }
             CloudCall::DescribeInstance { id } => CloudReply::Instances(
                 self.visible(now, id)
@@ -402,6 +412,14 @@ impl SimCloud {
             delay.as_secs_f64() * 1000.0 * (1.0 + self.timing.jitter * self.rng.f64());
         SignedDuration::from_millis(milliseconds as i64)
     }
+}
+
+fn throttled() -> CloudError {
+    CloudError::new(
+        ErrorKind::Throttled,
+        "RequestLimitExceeded",
+        "Request limit exceeded.",
+    )
 }
 
 impl Machine {

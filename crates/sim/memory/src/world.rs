@@ -201,8 +201,8 @@ impl Sim {
         })
     }
 
-    /// Returns whether an instance has yet to join or an EC2NodeClass is backing off. A Windows
-    /// boot and a back-off may each outlast the quiet time.
+    /// Returns whether an instance has yet to join, or an EC2NodeClass is backing off or leaves out
+    /// a type that no longer fails. A Windows boot and these pauses may each outlast the quiet time.
     fn awaits_a_join(&self) -> bool {
         self.cluster
             .claims()
@@ -211,6 +211,15 @@ impl Sim {
                 .cluster
                 .classes()
                 .any(|class| class.backoff().is_some_and(|it| it.until.is_some()))
+            || self.engine().is_some_and(|engine| {
+                let marks = engine.index().unavailable_offerings().keys();
+                marks
+                    .filter_map(|mark| mark.as_unusable_type())
+                    .any(|(_, name)| {
+                        !self.cloud.refused_types.contains(name)
+                            && !self.cloud.unbootable_types.contains(name)
+                    })
+            })
     }
 
     fn next_moment(&self) -> Option<Timestamp> {

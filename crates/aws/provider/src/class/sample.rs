@@ -49,23 +49,30 @@ impl Aws {
         }
         let cluster = self.cluster(class.family()).await?;
         let labels = Labels::from([(keys::NODE_POOL.to_owned(), POOL.to_owned())]);
-        let sample = |(instance_type, image, subnet): Choice| {
+        let mut samples = Vec::new();
+        for (instance_type, image, subnet) in choices {
             let variant = TemplateVariant {
                 image_id: image.id.clone(),
                 placement_group_id: group.map(|group| group.id.clone()),
+                dedicated: is_dedicated(pools),
                 ..TemplateVariant::default()
             };
             let template =
                 DesiredTemplate::new(&self.settings, &cluster, class, &labels, &[], variant)
                     .map_err(|error| ResolveError::new("UserDataInvalid", error.message))?;
-            Ok(SampleLaunch {
+            samples.push(SampleLaunch {
                 template,
                 subnet: subnet.clone(),
                 instance_type,
-            })
-        };
-        choices.into_iter().map(sample).collect()
+            });
+        }
+        Ok(samples)
     }
+}
+
+/// A class is tried on dedicated hardware if its pools allow no other, since a policy may demand it.
+fn is_dedicated(pools: &[Arc<NodePool>]) -> bool {
+    !pools.is_empty() && pools.iter().all(|pool| pool.is_dedicated())
 }
 
 /// Picks types that the pools allow, or any if the class has no pool yet. The pools take turns, and
@@ -78,6 +85,7 @@ fn allowed_choices<'a>(
 ) -> Vec<Choice<'a>> {
     let settings = Settings::default();
     let inputs = InstanceTypeInputs {
+        dedicated: is_dedicated(pools),
         placement_strategy: group.and_then(|group| group.strategy.as_deref()),
         ..InstanceTypeInputs::new(&settings)
     };

@@ -24,7 +24,7 @@ impl Aws {
         placement: Option<&PlacementGroup>,
         resolved: &ResolvedClass,
     ) -> Resolved<()> {
-        if let Some(fault) = tags::fault(&class.spec.tags) {
+        if let Some(fault) = tags::fault(&class.spec) {
             return Err(ResolveError::new("TagValidationFailed", fault));
         }
         if !resolved.problems.is_empty() {
@@ -90,7 +90,8 @@ impl Aws {
             .await
             .map_err(|error| failed_check(DryRun::CreateLaunchTemplate, error))?;
         let choice = FleetOverride::new(instance_type, subnet, template);
-        let fleet = create_fleet(&self.session.ec2, class, &[choice], &template.tags).dry_run(true);
+        let fleet =
+            create_fleet(&self.session.ec2, class, &[choice], &template.tags, 1).dry_run(true);
         let fleet = || async {
             self.session
                 .send("ec2:CreateFleet", || fleet.clone().send())

@@ -18,6 +18,16 @@ pub(crate) struct AddressDemand {
     pub for_pods: i64,
 }
 
+impl AddressDemand {
+    /// Returns the demand of this many instances. A negative count gives addresses back.
+    fn times(self, instances: i64) -> Self {
+        Self {
+            at_launch: self.at_launch * instances,
+            for_pods: self.for_pods * instances,
+        }
+    }
+}
+
 #[derive(Debug, Clone, Copy)]
 struct FreeAddresses {
     free: i64,
@@ -44,7 +54,7 @@ impl SubnetAddresses {
         lock(&self.0).insert(subnet.to_owned(), room);
     }
 
-    /// Takes addresses from the zone's subnet with the most left, if any has enough.
+    /// Takes one instance's addresses from the zone's subnet with the most left, if any has enough.
     pub fn take<'a>(
         &self,
         subnets: &'a [Subnet],
@@ -64,10 +74,13 @@ impl SubnetAddresses {
         Some(best)
     }
 
-    pub fn give_back(&self, subnet: &str, demand: AddressDemand) {
+    /// Takes the addresses of further instances, whether or not there are enough. A negative number
+    /// gives addresses back.
+    pub fn adjust(&self, subnet: &str, demand: AddressDemand, instances: i64) {
+        let demand = demand.times(instances);
         if let Some(room) = lock(&self.0).get_mut(subnet) {
-            room.free += demand.at_launch;
-            room.expected_for_pods = (room.expected_for_pods - demand.for_pods).max(0);
+            room.free -= demand.at_launch;
+            room.expected_for_pods = (room.expected_for_pods + demand.for_pods).max(0);
         }
     }
 
@@ -105,7 +118,7 @@ mod tests {
             .collect();
         assert_eq!(taken, ["large", "small", "large", "small", "large"]);
         assert!(!addresses.has_room(&subnets, "a", demand));
-        addresses.give_back("small", demand);
+        addresses.adjust("small", demand, -1);
         assert_eq!(addresses.take(&subnets, "a", demand), Some(&subnets[0]));
         assert_eq!(addresses.take(&subnets, "b", demand), None);
     }

@@ -1,4 +1,4 @@
-//! Builds the `CreateFleet` call for one instance.
+//! Builds the `CreateFleet` call.
 
 use aws_sdk_ec2::Client;
 use aws_sdk_ec2::operation::create_fleet::builders::CreateFleetFluentBuilder;
@@ -54,6 +54,7 @@ pub(crate) fn create_fleet(
     class: &NodeClass,
     choices: &[FleetOverride],
     tags: &Labels,
+    count: usize,
 ) -> CreateFleetFluentBuilder {
     let request = (ec2
         .create_fleet()
@@ -99,8 +100,9 @@ pub(crate) fn create_fleet(
             )
         }
     };
-    let one = TargetCapacitySpecificationRequest::builder().total_target_capacity(1);
-    request.target_capacity_specification(one.default_target_capacity_type(target).build())
+    let total = TargetCapacitySpecificationRequest::builder()
+        .total_target_capacity(count.try_into().unwrap_or(i32::MAX));
+    request.target_capacity_specification(total.default_target_capacity_type(target).build())
 }
 
 fn configurations(choices: &[FleetOverride]) -> Vec<FleetLaunchTemplateConfigRequest> {

@@ -12,11 +12,39 @@ use jiff::Timestamp;
 use joiner_model::UnavailableOffering;
 use joiner_model::cloud::{CloudError, Instance, InstanceState, LaunchOutcome};
 
-use super::shortage::Shortage;
+use super::shortage::{
+    Shortage, is_about_zone, is_filler, may_refuse_type, names_type, refused_type,
+};
 use super::{ACTION, FleetOverride, FleetRequest, UNAVAILABLE_REMEMBERED_FOR, unavailable_zone};
-use crate::error::from_code;
+use crate::error::{from_code, is_transient};
 use crate::session::during;
 use crate::{Aws, lock};
+
+/// An error in a response, with the overrides that it is about.
+struct OverrideError<'a> {
+    error: CloudError,
+    overrides: Vec<&'a FleetOverride>,
+}
+
+impl OverrideError<'_> {
+    fn shortage(&self) -> Option<Shortage> {
+        Shortage::of(&self.error.code).or(is_about_zone(&self.error).then_some(Shortage::Capacity))
+    }
+
+    /// Returns the overrides whose instance type is refused.
+    fn refused(&self, launched: &[Instance]) -> Vec<&FleetOverride> {
+        if self.shortage().is_some() || is_transient(&self.error) {
+            return Vec::new();
+        }
+        let is_refused = |one: &&FleetOverride| {
+            may_refuse_type(&self.error, &one.instance_type)
+                && !launched
+                    .iter()
+                    .any(|it| it.instance_type == one.instance_type)
+        };
+        self.overrides.iter().copied().filter(is_refused).collect()
+    }
+}
 
 impl Aws {
     pub(super) fn read_fleet(
@@ -24,51 +52,69 @@ impl Aws {
         fleet: &FleetRequest,
         output: &CreateFleetOutput,
     ) -> LaunchOutcome {
-        let launched = output
-            .instances()
-            .iter()
-            .find(|launched| !launched.instance_ids().is_empty());
-        let instance = launched.and_then(|launched| instance(fleet, launched));
-        self.release_addresses(
-            fleet,
-            instance
-                .as_ref()
-                .map(|instance| instance.subnet_id.as_str()),
-        );
-        let code = |error: &CreateFleetError| Shortage::of(error.error_code()?);
-        let shortages = output
-            .errors()
-            .iter()
-            .filter_map(|error| Some((code(error)?, error)));
-        let failed_overrides = shortages.flat_map(|(shortage, error)| {
-            matching_overrides(fleet, error.launch_template_and_overrides())
-                .map(move |fleet_override| (shortage, fleet_override))
+        let launched = output.instances().iter().flat_map(|group| {
+            (group.instance_ids().iter()).map(move |id| instance(fleet, group, id))
         });
-        let unavailable_offerings = self.unavailable_offerings(fleet, failed_overrides);
-        let first_shortage = output.errors().iter().find(|error| code(error).is_some());
-        match (instance, launched, first_shortage) {
-            (Some(instance), ..) => LaunchOutcome::Launched {
-                instance: Box::new(instance),
-                unavailable_offerings,
-            },
-            (None, Some(_), _) => LaunchOutcome::Unknown {
+        let Some(instances) = launched.collect::<Option<Vec<_>>>() else {
+            self.release_addresses(fleet, &[]);
+            return LaunchOutcome::Unknown {
                 error: reason(None),
                 sent: None,
-            },
-            // A subnet was full, and the next attempt will take another in its zone.
-            (None, None, Some(_)) if unavailable_offerings.is_empty() => LaunchOutcome::Refused {
-                error: reason(first_shortage),
+            };
+        };
+        self.release_addresses(fleet, &instances);
+        let errors = real_errors(fleet, output, !instances.is_empty());
+        let transient = errors.iter().find(|one| is_transient(&one.error));
+        if let Some(transient) = transient.filter(|_| instances.is_empty()) {
+            return LaunchOutcome::Refused {
+                error: transient.error.clone(),
                 token_spent: true,
-            },
+            };
+        }
+        let mut shortages = Vec::new();
+        let mut refused = Vec::new();
+        let mut cause = None;
+        for one in &errors {
+            let types = one.refused(&instances);
+            if one.shortage().is_some() || !types.is_empty() {
+                cause.get_or_insert(&one.error);
+            }
+            if !types.is_empty() {
+                let topic = format!("refused {} {}", fleet.class.name, one.error.code);
+                let message = format!("{} is refused: {}", types[0].instance_type, one.error);
+                self.session.warn_once(&topic, &message);
+            }
+            refused.extend(types);
+            if let Some(shortage) = one.shortage() {
+                shortages.extend(one.overrides.iter().map(|failed| (shortage, *failed)));
+            }
+        }
+        let unavailable_offerings = self.unavailable_offerings(fleet, shortages, refused);
+        if !instances.is_empty() {
+            return LaunchOutcome::Launched {
+                instances,
+                unavailable_offerings,
+            };
+        }
+        // The next dry run shows whether the whole class is denied.
+        if errors
+            .iter()
+            .any(|one| one.error.code == "UnauthorizedOperation")
+        {
+            self.validations.clear();
+        }
+        match cause {
             // Any other error in the response comes up again once the unavailable offerings are
             // left out.
-            (None, None, Some(_)) => LaunchOutcome::NoCapacity {
+            Some(error) if !unavailable_offerings.is_empty() => LaunchOutcome::NoCapacity {
                 unavailable_offerings,
-                error: reason(first_shortage),
+                error: error.clone(),
                 token_spent: true,
             },
-            (None, None, None) => {
-                let error = reason(output.errors().first());
+            // With a cause, a subnet was full, and the next attempt will take another in its zone.
+            _ => {
+                let error = cause.or(errors.first().map(|one| &one.error));
+                let error = error.cloned().unwrap_or_else(|| reason(None));
                 self.forget_lost_templates(fleet, &error.code);
                 LaunchOutcome::Refused {
                     error,
@@ -80,20 +126,22 @@ impl Aws {
 
     /// Reads an error with which EC2 refused the request itself, so that no fleet was created.
     pub(super) fn read_refusal(&self, fleet: &FleetRequest, error: CloudError) -> LaunchOutcome {
-        self.release_addresses(fleet, None);
-        let Some(shortage) = Shortage::of(&error.code) else {
-            return LaunchOutcome::Refused {
-                error,
-                token_spent: false,
-            };
+        self.release_addresses(fleet, &[]);
+        let all = fleet.overrides.iter();
+        let unavailable_offerings = if let Some(shortage) = Shortage::of(&error.code) {
+            self.unavailable_offerings(fleet, all.map(|one| (shortage, one)).collect(), Vec::new())
+        } else {
+            let named: Vec<_> = all
+                .filter(|one| names_type(&error, &one.instance_type))
+                .collect();
+            if named.is_empty() || is_transient(&error) {
+                return LaunchOutcome::Refused {
+                    error,
+                    token_spent: false,
+                };
+            }
+            self.unavailable_offerings(fleet, Vec::new(), named)
         };
-        let unavailable_offerings = self.unavailable_offerings(
-            fleet,
-            fleet
-                .overrides
-                .iter()
-                .map(|fleet_override| (shortage, fleet_override)),
-        );
         LaunchOutcome::NoCapacity {
             unavailable_offerings,
             error,
@@ -101,21 +149,19 @@ impl Aws {
         }
     }
 
-    pub(super) fn release_addresses(&self, fleet: &FleetRequest, used: Option<&str>) {
-        let subnets: BTreeSet<_> = fleet
-            .overrides
-            .iter()
-            .map(|fleet_override| fleet_override.subnet.id.as_str())
-            .collect();
-        for subnet in subnets.into_iter().filter(|subnet| used != Some(subnet)) {
-            self.launches.addresses.give_back(subnet, fleet.demand);
+    /// Replaces the addresses that were held by those that the instances have taken.
+    pub(super) fn release_addresses(&self, fleet: &FleetRequest, launched: &[Instance]) {
+        for (subnet, held) in &fleet.held {
+            let used = launched.iter().filter(|one| one.subnet_id == *subnet);
+            (self.launches.addresses).adjust(subnet, fleet.demand, used.count() as i64 - held);
         }
     }
 
-    fn unavailable_offerings<'a>(
+    fn unavailable_offerings(
         &self,
         fleet: &FleetRequest,
-        failed_overrides: impl Iterator<Item = (Shortage, &'a FleetOverride)>,
+        failed_overrides: Vec<(Shortage, &FleetOverride)>,
+        refused: Vec<&FleetOverride>,
     ) -> Vec<UnavailableOffering> {
         let class = &fleet.class;
         let addresses = &self.launches.addresses;
@@ -126,6 +172,7 @@ impl Aws {
             .as_ref()
             .map(|_| class.name.as_str());
         let mut unavailable_offerings: BTreeSet<_> = fleet.full_zones.iter().cloned().collect();
+        unavailable_offerings.extend(refused.iter().map(|one| refused_type(&class.name, one)));
         for (shortage, fleet_override) in failed_overrides {
             unavailable_offerings.extend(shortage.unavailable_offerings(
                 fleet_override,
@@ -155,6 +202,26 @@ impl Aws {
     }
 }
 
+/// Returns the errors of a response without its fillers. Fillers that have nothing to point at are
+/// all that is known, and count as shortages if nothing was launched.
+fn real_errors<'a>(
+    fleet: &'a FleetRequest,
+    output: &'a CreateFleetOutput,
+    has_launched: bool,
+) -> Vec<OverrideError<'a>> {
+    let read = |error: &'a CreateFleetError| OverrideError {
+        error: reason(Some(error)),
+        overrides: matching_overrides(fleet, error.launch_template_and_overrides()).collect(),
+    };
+    let (fillers, real): (Vec<_>, Vec<_>) =
+        (output.errors().iter().map(read)).partition(|one| is_filler(&one.error));
+    if real.is_empty() && !has_launched {
+        fillers
+    } else {
+        real
+    }
+}
+
 /// Returns the overrides that a part of the response is about: all that agree with the fields that
 /// it has.
 fn matching_overrides<'a>(
@@ -178,7 +245,7 @@ fn matching_overrides<'a>(
 }
 
 /// Builds the instance from the response alone, because `DescribeInstances` may not know it yet.
-fn instance(fleet: &FleetRequest, launched: &CreateFleetInstance) -> Option<Instance> {
+fn instance(fleet: &FleetRequest, launched: &CreateFleetInstance, id: &str) -> Option<Instance> {
     let fleet_override =
         matching_overrides(fleet, Some(launched.launch_template_and_overrides()?)).next()?;
     let variant = &fleet
@@ -187,7 +254,7 @@ fn instance(fleet: &FleetRequest, launched: &CreateFleetInstance) -> Option<Inst
         .find(|template| template.name == fleet_override.template)?
         .variant;
     Some(Instance {
-        id: launched.instance_ids().first()?.clone(),
+        id: id.to_owned(),
         state: InstanceState::Pending,
         instance_type: fleet_override.instance_type.clone(),
         zone: fleet_override.subnet.zone.clone(),

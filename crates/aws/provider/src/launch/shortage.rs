@@ -1,9 +1,12 @@
-//! Insufficient capacity errors: which offerings each of EC2's error codes makes unavailable.
+//! Insufficient capacity errors and refused instance types: which offerings each of EC2's errors
+//! makes unavailable.
 
+use joiner_model::cloud::CloudError;
 use joiner_model::{CapacityType, Catalog, UnavailableOffering};
 
 use super::fleet::FleetOverride;
 use super::template::Market;
+use crate::error::may_deny_type;
 
 /// What EC2 lacked for a launch.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -82,6 +85,40 @@ impl Shortage {
                 }]
             }
         }
+    }
+}
+
+/// Whether an error only points at another one. When one error stops a fleet, EC2 gives this for
+/// every other override, whatever their capacity.
+pub(super) fn is_filler(error: &CloudError) -> bool {
+    error.code == "UnfulfillableCapacity" && error.message.contains("review errors in the response")
+}
+
+/// Whether an error says that EC2 does not offer the type in the override's zone.
+pub(super) fn is_about_zone(error: &CloudError) -> bool {
+    error.code == "InvalidFleetConfiguration" && error.message.contains("Availability Zone")
+}
+
+/// Whether the error of one override may be about its instance type alone. EC2 uses the same codes
+/// for a fault of the whole class, such as a missing instance profile, so the message decides.
+pub(super) fn may_refuse_type(error: &CloudError, instance_type: &str) -> bool {
+    if error.code == "UnauthorizedOperation" {
+        return may_deny_type(&error.message);
+    }
+    names_type(error, instance_type) || error.message.to_lowercase().contains("instance type")
+}
+
+pub(super) fn names_type(error: &CloudError, instance_type: &str) -> bool {
+    let is_in_name = |letter: char| letter.is_ascii_alphanumeric() || ".-".contains(letter);
+    let mut words = error.message.split(|letter| !is_in_name(letter));
+    words.any(|word| word.trim_end_matches('.') == instance_type)
+}
+
+/// Covers a type that EC2 refuses for a class. A policy may forbid it in only one market.
+pub(super) fn refused_type(class: &str, fleet_override: &FleetOverride) -> UnavailableOffering {
+    UnavailableOffering {
+        capacity_type: Some(fleet_override.capacity_type()),
+        ..UnavailableOffering::unusable_type(class, &fleet_override.instance_type)
     }
 }
 

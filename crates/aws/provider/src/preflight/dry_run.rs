@@ -120,7 +120,7 @@ impl Aws {
                     ..FleetOverride::new(instance_type, subnet, template)
                 };
                 let request =
-                    create_fleet(&session.ec2, class, &[choice], &template.tags).dry_run(true);
+                    create_fleet(&session.ec2, class, &[choice], &template.tags, 1).dry_run(true);
                 answers.push((
                     fleet,
                     accepted(session.send(fleet, || request.clone().send()).await),

@@ -64,12 +64,19 @@ async fn live_facts_equal_built_in_ones_so_that_no_label_changes() {
         windows_spot: [].into(),
         nested_virtualization: None,
         network_cards: None,
+        placement_strategies: None,
         ..known.clone()
     };
     let m5 = entry(&live, "m5.large");
     assert_eq!(
         (m5.nested_virtualization, m5.network_cards),
         (Some(false), Some(1))
+    );
+    assert!(
+        m5.placement_strategies
+            .as_ref()
+            .unwrap()
+            .contains(&"cluster".into())
     );
     for (name, ..) in TYPES {
         assert_eq!(facts(entry(&live, name)), facts(entry(&built_in, name)));

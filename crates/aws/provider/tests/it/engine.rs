@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use joiner_model::cloud::{
-    CLAIM_TAG, CloudCall, CloudError, CloudReply, ErrorKind, LaunchOutcome, instance_id,
+    CLAIM_TAG, CloudCall, CloudError, CloudReply, ErrorKind, LaunchOutcome, TOKEN_TAG, instance_id,
 };
 use joiner_model::{Object, SignedDuration, Timestamp};
 use joiner_scenarios::*;
-use joiner_testbed::aws::{Fault, StrictAws, tags_of};
+use joiner_testbed::aws::{Fault, Request, StrictAws, tags_of};
 use serde_json::json;
 
 use crate::support::{REGION, class, connect, settings};
@@ -17,20 +17,25 @@ use crate::support::{REGION, class, connect, settings};
 /// EC2 does not list a new instance for this long, on the simulated clock.
 const LAG: SignedDuration = SignedDuration::from_secs(20);
 
-struct World {
-    sim: Sim,
-    strict: Rc<StrictAws>,
+/// A simulated cluster whose cloud is the provider.
+pub struct World {
+    pub sim: Sim,
+    pub strict: Rc<StrictAws>,
     /// This is set when the controller dies, so that the provider loses its caches too.
     restart: Rc<Cell<bool>>,
 }
 
 impl World {
     /// With `jitter`, each call sees candidates in another order, as if their prices had changed.
-    fn new(seed: u64, jitter: bool) -> Self {
+    pub fn new(seed: u64, jitter: bool) -> Self {
+        Self::at_rate(seed, jitter, 1000.0)
+    }
+
+    fn at_rate(seed: u64, jitter: bool, rate_factor: f64) -> Self {
         let strict = Rc::new(StrictAws::alone(REGION));
         let restart = Rc::new(Cell::new(false));
         let settings = joiner_aws_provider::AwsSettings {
-            rate_factor: 1000.0,
+            rate_factor,
             ..settings()
         };
         strict.set_rate_factor(settings.rate_factor);
@@ -88,12 +93,21 @@ impl World {
     }
 }
 
+/// Returns the fleets that were asked for, without the dry runs.
+pub fn fleets(strict: &StrictAws) -> Vec<Request> {
+    let mut fleets = strict.requests_for("ec2:CreateFleet");
+    fleets.retain(|request| !request.is_dry_run());
+    fleets
+}
+
 fn on_simulated_clock(reply: &mut CloudReply, now: Timestamp, born: &BTreeMap<String, Timestamp>) {
     match reply {
         CloudReply::Launch {
-            outcome: LaunchOutcome::Launched { instance, .. },
+            outcome: LaunchOutcome::Launched { instances, .. },
             ..
-        } => instance.launched = born[&instance.id],
+        } => instances
+            .iter_mut()
+            .for_each(|instance| instance.launched = born[&instance.id]),
         CloudReply::Instances(instances) => {
             instances
                 .iter_mut()
@@ -127,7 +141,7 @@ fn launches_with_faults_and_crashes_create_one_instance_each() {
             .entry(token.to_owned())
             .and_modify(|tries| *tries += 1)
             .or_insert(1);
-        (token.starts_with(['0', '1']) && *tries <= 8).then_some(Fault::LoseAnswer)
+        (token.starts_with(['0', '1', '2', '3', '4']) && *tries <= 8).then_some(Fault::LoseAnswer)
     });
     sim.delays.jitter = 20.0;
     sim.delays.restart = secs(1);
@@ -140,6 +154,9 @@ fn launches_with_faults_and_crashes_create_one_instance_each() {
     sim.apply(deployment("web", 0).cpu("1500m"));
     let launched = || strict.edit("DescribeInstances", |all| all.len());
     for wanted in (WAVE..=nodes).step_by(WAVE) {
+        // A few pods come first, so that each wave has both single and shared fleets.
+        sim.scale("web", (wanted - WAVE + 3) as u32);
+        sim.run_for(secs(3));
         sim.scale("web", wanted as u32);
         let midway = wanted - sim.rng.usize(..WAVE);
         sim.expect(hours(1), |_| launched() >= midway);
@@ -167,11 +184,21 @@ fn launches_with_faults_and_crashes_create_one_instance_each() {
         "{}",
         sim.describe()
     );
+    let ended = instances
+        .iter()
+        .find(|one| one["instanceState"]["name"] != "running");
+    assert!(
+        ended.is_none(),
+        "{ended:?} was bought in vain:\n{}",
+        sim.story()
+    );
     let bought_for: BTreeSet<_> = instances
         .iter()
         .map(|instance| tags_of(instance)[CLAIM_TAG].clone())
         .collect();
     assert_eq!(bought_for.len(), instances.len(), "a claim bought twice");
+    let is_shared = |instance: &&serde_json::Value| tags_of(instance).contains_key(TOKEN_TAG);
+    assert!((nodes / 2..nodes).contains(&instances.iter().filter(is_shared).count()));
     let running = instances
         .iter()
         .filter(|instance| instance["instanceState"]["name"] == "running");
@@ -184,6 +211,35 @@ fn launches_with_faults_and_crashes_create_one_instance_each() {
         .map(|claim| instance_id(claim.status.provider_id.as_deref()?))
         .collect();
     assert_eq!((running.len(), &running), (nodes, &claimed));
+}
+
+/// The provider's calls take real time here, one after another, and the simulated cluster takes none.
+#[test]
+fn a_thousand_nodes_launch_within_the_request_rates() {
+    let World {
+        mut sim, strict, ..
+    } = World::at_rate(1, false, 1.0);
+    sim.apply(pool("default").types(&["c5.large", "m5.large", "r5.large"]));
+    for (name, memory) in [
+        ("small", "2Gi"),
+        ("medium", "5Gi"),
+        ("large", "11Gi"),
+        ("tiny", "1Gi"),
+    ] {
+        sim.apply(
+            deployment(name, 250)
+                .cpu("1500m")
+                .memory(memory)
+                .spread(keys::ZONE),
+        );
+    }
+    sim.expect(mins(1), |sim| sim.cluster().claims().next().is_some());
+    let started = std::time::Instant::now();
+    sim.expect(mins(1), |sim| sim.cloud.launches() == 1000);
+    println!("{:.1?} for {:#?}", started.elapsed(), strict.counts());
+    // The provider sends 40 fleets at once, and five in each second after that.
+    assert!(fleets(&strict).len() <= 40, "{:?}", strict.counts());
+    assert_eq!((strict.instances().len(), strict.over_rate()), (1000, 0));
 }
 
 #[test]

@@ -1,10 +1,10 @@
-//! A launch creates one instance at most, and reports the offerings that were unavailable.
+//! A launch creates one fleet at most, and reports the offerings that were unavailable.
 
 use std::collections::BTreeSet;
 
 use futures::future::join_all;
 use joiner_aws_provider::AwsSettings;
-use joiner_model::cloud::{CloudCall, ErrorKind, LaunchOutcome};
+use joiner_model::cloud::{CloudCall, CloudReply, ErrorKind, LaunchOutcome};
 use joiner_model::{CapacityType, UnavailableOffering};
 use joiner_testbed::aws::{Fault, Reply, StrictAws};
 use serde_json::json;
@@ -122,14 +122,14 @@ async fn a_shortage_makes_only_its_offering_unavailable() {
             .set_shortage(move |_, zone, _| (zone == ZONE_A).then_some(code));
         let mut launch = launch_of(&class, code, &["m5.large"], CapacityType::Spot);
         let LaunchOutcome::Launched {
-            instance,
+            instances,
             unavailable_offerings: passed,
         } = account.launch(&launch).await
         else {
             panic!("{code}")
         };
         assert_eq!(
-            (instance.zone.as_str(), passed),
+            (instances[0].zone.as_str(), passed),
             ("us-east-1b", vec![unavailable.clone()])
         );
 
@@ -346,20 +346,16 @@ async fn launches_in_line_do_not_ask_for_what_was_just_found_lacking() {
     );
 }
 
-/// `JOINER_TEST_SPEED=1` runs it at EC2's real rates, which takes over three minutes.
 #[tokio::test(flavor = "multi_thread")]
-async fn a_thousand_launches_stay_within_the_request_rates() {
-    let rate_factor =
-        std::env::var("JOINER_TEST_SPEED").map_or(10.0, |speed| speed.parse().unwrap());
+async fn unlike_launches_and_their_tags_stay_within_the_request_rates() {
     let account = Account::on(
         StrictAws::alone(REGION),
         AwsSettings {
-            rate_factor,
+            rate_factor: 10.0,
             ..settings()
         },
     );
     let class = account.ready(class(json!({}))).await;
-    let started = std::time::Instant::now();
     let node = async |index: u32| {
         let instance = account
             .launched(&plain_launch(&class, &format!("claim-{index}")))
@@ -376,11 +372,6 @@ async fn a_thousand_launches_stay_within_the_request_rates() {
         account.instances(CloudCall::ListInstances).await.len(),
         1000
     );
-    println!(
-        "{:.0?} for {:#?}",
-        started.elapsed(),
-        account.strict.counts()
-    );
     assert_eq!(account.strict.over_rate(), 0);
     assert_eq!(
         (
@@ -389,6 +380,51 @@ async fn a_thousand_launches_stay_within_the_request_rates() {
         ),
         (1001, 2)
     );
+}
+
+#[tokio::test]
+async fn fleets_wait_once_the_bucket_of_instances_is_empty() {
+    let rate_factor = 1.0;
+    let settings = AwsSettings {
+        rate_factor,
+        ..settings()
+    };
+    let account = Account::on(StrictAws::alone(REGION), settings);
+    let class = account.ready(class(json!({}))).await;
+    let waited = async |claim: &str, count| {
+        let launch = shared(plain_launch(&class, claim), count);
+        match account.aws.call(CloudCall::Launch(launch.into())).await {
+            CloudReply::Launch { waited, .. } => waited.as_secs(),
+            other => panic!("{other:?}"),
+        }
+    };
+    // What a fleet did not launch is given back, or the next one would wait for eight minutes.
+    account
+        .strict
+        .set_shortage(|_, _, _| Some("InsufficientInstanceCapacity"));
+    assert!(waited("short", 1000).await < 400);
+    account.strict.set_shortage(|_, _, _| None);
+    // EC2's bucket is made larger, since the two start to refill at slightly different times.
+    account.strict.set_rate_factor(2.0);
+    assert!((1..400).contains(&waited("over", 1003).await));
+    assert_eq!(account.strict.instances().len(), 1003);
+}
+
+#[tokio::test]
+async fn a_shared_fleet_counts_the_addresses_of_every_instance() {
+    let account = Account::new();
+    account.strict.edit("DescribeSubnets", |all| {
+        all[0]["availableIpAddressCount"] = 8.into()
+    });
+    let class = class(json!({"subnetSelectorTerms": [{"id": "subnet-0a"}]}));
+    let class = account.ready(class).await;
+    account
+        .launched(&shared(plain_launch(&class, "one"), 7))
+        .await;
+    account.launched(&plain_launch(&class, "two")).await;
+    let before = account.count("ec2:CreateFleet");
+    unavailable_offerings(account.launch(&plain_launch(&class, "three")).await);
+    assert_eq!(account.count("ec2:CreateFleet"), before);
 }
 
 #[tokio::test]

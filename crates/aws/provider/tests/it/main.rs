@@ -3,11 +3,13 @@
 mod catalog;
 mod class;
 mod cleanup;
+mod contract;
 mod engine;
 mod evidence;
 mod interruptions;
 mod launch;
 mod policy;
 mod preflight;
+mod refusals;
 mod support;
 mod template;

@@ -11,7 +11,7 @@ use joiner_catalog::{InstanceTypeInputs, instance_types};
 use joiner_model::cloud::{
     CloudCall, CloudReply, Instance, Launch, LaunchCandidate, LaunchOutcome, ResolvedClass,
 };
-use joiner_model::{CapacityType, Catalog, NodeClaim, NodeClass, Settings, keys};
+use joiner_model::{CapacityType, Catalog, NodeClaim, NodeClass, NodePool, Settings, keys};
 use joiner_testbed::aws::{CLUSTER, DISCOVERY, KUBERNETES_VERSION, Params, StrictAws};
 use serde_json::{Value, json};
 
@@ -115,9 +115,19 @@ pub fn launch_of(
             ..NodeClaim::default()
         }),
         class: Arc::new(class.clone()),
+        peers: Vec::new(),
         token: claim.into(),
         candidates: types.iter().map(candidate).collect(),
         sent_before: None,
+    }
+}
+
+/// Makes a launch ask for this many instances.
+pub fn shared(launch: Launch, count: usize) -> Launch {
+    let peers = (1..count).map(|slot| format!("{}-{slot}", launch.claim.name));
+    Launch {
+        peers: peers.collect(),
+        ..launch
     }
 }
 
@@ -162,9 +172,13 @@ impl Account {
     }
 
     pub async fn resolve(&self, class: &NodeClass) -> ResolvedClass {
+        self.resolve_for(class, Vec::new()).await
+    }
+
+    pub async fn resolve_for(&self, class: &NodeClass, pools: Vec<Arc<NodePool>>) -> ResolvedClass {
         match self
             .aws
-            .call(CloudCall::ResolveClass(Arc::new(class.clone())))
+            .call(CloudCall::ResolveClass(Arc::new(class.clone()), pools))
             .await
         {
             CloudReply::Class(resolved) => *resolved,
@@ -195,7 +209,7 @@ impl Account {
 
     pub async fn launched(&self, launch: &Launch) -> Instance {
         match self.launch(launch).await {
-            LaunchOutcome::Launched { instance, .. } => *instance,
+            LaunchOutcome::Launched { mut instances, .. } => instances.remove(0),
             other => panic!("{other:?}"),
         }
     }
@@ -255,7 +269,7 @@ impl Account {
     }
 
     pub fn add_placement_group(&self) {
-        let group = json!({"groupId": "pg-01", "groupName": "rack", "state": "available"});
+        let group = json!({"groupId": "pg-01", "groupName": "rack", "state": "available", "strategy": "cluster"});
         self.strict
             .edit("DescribePlacementGroups", |all| all.push(group));
     }

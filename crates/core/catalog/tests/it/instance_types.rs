@@ -352,3 +352,29 @@ fn the_lowest_size_seen_replaces_the_estimate_until_the_class_changes() {
         class.generation += 1;
     }
 }
+
+#[test]
+fn types_that_cannot_boot_the_image_or_take_the_interfaces_are_left_out() {
+    let settings = Settings::default();
+    let tracking = json!({"connectionTracking": {"udpTimeout": 30}});
+    let fourth = json!({"networkInterfaces": [
+        {"networkCardIndex": 0, "deviceIndex": 0, "interfaceType": "interface"},
+        {"networkCardIndex": 0, "deviceIndex": 3, "interfaceType": "interface"},
+    ]});
+    for (name, spec, is_offered) in [
+        ("a1.large", json!({}), false),
+        ("a1.large", json!({"amiFamily": "Bottlerocket"}), true),
+        ("m4.large", tracking.clone(), false),
+        ("m5.metal", tracking.clone(), false),
+        ("m5.large", tracking, true),
+        ("m5.large", fourth.clone(), false),
+        ("m5.xlarge", fourth, true),
+    ] {
+        let found = resolved(
+            name,
+            &class(spec.clone()),
+            &InstanceTypeInputs::new(&settings),
+        );
+        assert_eq!(found.is_some(), is_offered, "{name} with {spec}");
+    }
+}

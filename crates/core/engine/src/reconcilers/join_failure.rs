@@ -11,11 +11,13 @@
 //! | `announce` | The `JoinFailed` condition, events and metrics |
 //! | `record`, `store` | The stored form of a failure; writing it to a ConfigMap |
 //! | `backoff` | Pausing launches from an EC2NodeClass that keeps failing |
+//! | `failing_types` | Leaving out one instance type that keeps failing |
 //! | `keep` | Keeping a failed instance running for inspection |
 
 mod announce;
 mod backoff;
 mod evidence;
+mod failing_types;
 mod gather;
 mod keep;
 mod record;

@@ -6,15 +6,21 @@
 //! | File | Rules |
 //! |---|---|
 //! | `state` | The states of a NodeClaim, and the table of transitions between them |
-//! | `launch` | Launching exactly one instance; the launch timeout; marking offerings unavailable |
+//! | `fleet` | Which NodeClaims share a client token, and which instance is whose |
+//! | `launch` | Launching exactly one instance for each; the launch timeout |
+//! | `launch_reply` | What follows each outcome of a launch; marking offerings unavailable |
+//! | `lookup` | Finding the instance of a launch that got no clear reply |
 //! | `launched` | Copying a new instance's labels, capacity and provider id to its NodeClaim |
 //! | `registration` | Syncing the Node with its NodeClaim; the registration timeout; tagging the instance |
 //! | `initialization` | Waiting until the Node can take pods |
 //! | `termination` | Draining the Node, terminating the instance and removing the finalizers |
 
+mod fleet;
 mod initialization;
 mod launch;
+mod launch_reply;
 mod launched;
+mod lookup;
 mod registration;
 mod state;
 mod termination;
@@ -28,6 +34,7 @@ use joiner_model::cloud::CloudError;
 use joiner_model::cloud::request::Request;
 use joiner_model::{ConditionType, NodeClaim, ObjectKey, Timestamp};
 
+use self::fleet::SharedFleets;
 use self::state::{AmbiguousLaunch, State};
 use crate::cache::{Changes, is_foreign};
 use crate::context::Context;
@@ -40,15 +47,24 @@ use crate::time::{backoff, later};
 #[derive(Debug, Default)]
 pub(crate) struct NodeClaimLifecycle {
     by_claim: BTreeMap<String, Tracker>,
+    fleets: SharedFleets,
 }
 
 impl Reconciler for NodeClaimLifecycle {
     fn reconcile(&mut self, cx: &mut Context, changes: &Changes) {
+        // A launch looks at the other NodeClaims of its fleet, so all are tracked first.
         for name in &changes.claims {
-            if let Some(claim) = cx.cache.claim(name).cloned() {
-                self.tracker(cx.now, &claim).reconcile(cx, &claim);
+            let claim = cx.cache.claim(name);
+            self.fleets.update(name, claim.map(Arc::as_ref));
+            if let Some(claim) = claim {
+                self.tracker(cx.now, claim);
             } else {
                 self.by_claim.remove(name);
+            }
+        }
+        for name in &changes.claims {
+            if let Some(claim) = cx.cache.claim(name).cloned() {
+                self.reconcile_claim(cx, &claim);
             }
         }
         for name in &changes.nodes {
@@ -78,6 +94,25 @@ impl NodeClaimLifecycle {
             *tracker = Tracker::new(now, claim);
         }
         tracker
+    }
+
+    fn reconcile_claim(&mut self, cx: &mut Context, claim: &Arc<NodeClaim>) {
+        let key = ObjectKey::claim(&claim.name);
+        let node = cx.cache.node_of(claim).cloned();
+        let tracker = self.tracker(cx.now, claim);
+        if claim.deleted.is_some() {
+            tracker.terminate(cx, claim, node.as_deref());
+        } else if node.as_ref().is_some_and(|node| node.deleted.is_some()) {
+            cx.cache.delete(key, Priority::Normal);
+        } else if !cx.cache.is_stored(&key) {
+            // The NodeClaim is reconciled again when its writes are stored.
+        } else if !claim.finalizer {
+            cx.cache.set_finalizer(key, true);
+        } else if claim.status.provider_id.is_none() {
+            self.launch(cx, claim);
+        } else {
+            tracker.register(cx, claim, node.as_deref());
+        }
     }
 }
 
@@ -109,24 +144,6 @@ impl Tracker {
             calls: CallPacer::default(),
             launch_deadline: later(now, LAUNCH_TIMEOUT),
             grace_period_started: false,
-        }
-    }
-
-    fn reconcile(&mut self, cx: &mut Context, claim: &Arc<NodeClaim>) {
-        let key = ObjectKey::claim(&claim.name);
-        let node = cx.cache.node_of(claim).cloned();
-        if claim.deleted.is_some() {
-            self.terminate(cx, claim, node.as_deref());
-        } else if node.as_ref().is_some_and(|node| node.deleted.is_some()) {
-            cx.cache.delete(key, Priority::Normal);
-        } else if !cx.cache.is_stored(&key) {
-            // The NodeClaim is reconciled again when its writes are stored.
-        } else if !claim.finalizer {
-            cx.cache.set_finalizer(key, true);
-        } else if claim.status.provider_id.is_none() {
-            self.launch(cx, claim);
-        } else {
-            self.register(cx, claim, node.as_deref());
         }
     }
 

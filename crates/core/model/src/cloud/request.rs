@@ -76,8 +76,8 @@ pub fn preflight(subject: Arc<PreflightSubject>) -> Request<Vec<CheckResult>> {
     request!(CloudCall::Preflight(subject), CloudReply::Preflight(results) => results)
 }
 
-/// Launches at most one instance. A cloud reports its failures in the outcome, so after an error an
-/// instance may exist.
+/// Launches at most one instance for each NodeClaim. A cloud reports its failures in the outcome, so
+/// after an error instances may exist.
 pub fn launch(launch: Arc<Launch>) -> Request<LaunchResult> {
     request!(
         CloudCall::Launch(launch),
@@ -89,6 +89,12 @@ pub fn launch(launch: Arc<Launch>) -> Request<LaunchResult> {
 /// show for a while.
 pub fn find_instance(claim: String) -> Request<Vec<Instance>> {
     request!(CloudCall::FindInstance { claim }, CloudReply::Instances(found) => found)
+}
+
+/// Finds this cluster's instances that a shared fleet launched, in any state. New ones may not show
+/// for a while, and need not show together.
+pub fn find_fleet(token: String) -> Request<Vec<Instance>> {
+    request!(CloudCall::FindFleet { token }, CloudReply::Instances(found) => found)
 }
 
 /// Describes an instance, whoever owns it. `None` means that it is long gone, or too new to show.

@@ -1,5 +1,6 @@
 //! The random changes and faults that a scenario goes through.
 
+use fastrand::Rng;
 use joiner_model::interruption::NoticeKind;
 use joiner_model::{CapacityType, ObjectKey, Period, UnavailableOffering};
 use joiner_sim_memory::{BootStage, CloudFaults, ClusterFaults};
@@ -9,6 +10,8 @@ use crate::*;
 
 /// Sets random rates of faults and delays, then plays several rounds of changes and failures.
 pub fn inject(sim: &mut Sim, scenario: &mut Scenario) {
+    // Faults of fleets have their own randomness, so that they do not change a seed's other events.
+    let mut fleets = Rng::with_seed(!scenario.rng.get_seed());
     let rng = &mut scenario.rng;
     let mut chance = |most: f64| if rng.bool() { most * rng.f64() } else { 0.0 };
     sim.faults = ClusterFaults {
@@ -18,6 +21,8 @@ pub fn inject(sim: &mut Sim, scenario: &mut Scenario) {
     };
     sim.cloud.faults = CloudFaults {
         errors: chance(0.2),
+        throttled_fleets: pick(&mut fleets, &[0.0, 0.1, 0.5]),
+        short_fleets: pick(&mut fleets, &[0.0, 0.2]),
         lost_replies: chance(0.2),
         other_type: chance(1.0),
         boot_failures: chance(0.15),
@@ -30,6 +35,9 @@ pub fn inject(sim: &mut Sim, scenario: &mut Scenario) {
     sim.delays.pod_stop = secs(1 + chance(40.0) as i64);
     for round in 0..scenario.rng.u32(4..16) {
         sim.run_for(secs(pick(&mut scenario.rng, &[2, 20, 60, 180, 600])));
+        if one_in(&mut fleets, 12) {
+            break_a_type(sim, &mut fleets);
+        }
         if scenario.rng.bool() {
             change_something(sim, scenario, round)
         } else {
@@ -37,6 +45,19 @@ pub fn inject(sim: &mut Sim, scenario: &mut Scenario) {
         }
     }
     sim.run_for(mins(3));
+}
+
+/// Makes an instance type that is in use be refused from now on, or fail to boot.
+fn break_a_type(sim: &mut Sim, rng: &mut Rng) {
+    let in_use: Vec<_> = (sim.cloud.running())
+        .map(|machine| machine.instance.instance_type.clone())
+        .collect();
+    let broken = if rng.bool() {
+        &mut sim.cloud.refused_types
+    } else {
+        &mut sim.cloud.unbootable_types
+    };
+    broken.extend(rng.choice(in_use));
 }
 
 /// Does one thing that a user might, such as scaling a workload or editing a NodePool.
@@ -128,6 +149,8 @@ pub fn recover(sim: &mut Sim, scenario: &mut Scenario) {
     sim.faults = ClusterFaults::default();
     sim.cloud.faults = CloudFaults::default();
     sim.cloud.shortages.clear();
+    sim.cloud.refused_types.clear();
+    sim.cloud.unbootable_types.clear();
     let dead: Vec<_> = sim
         .node_names()
         .into_iter()

@@ -103,6 +103,7 @@ pub(super) fn instance_types() -> Vec<Value> {
         json!({
             "instanceType": name,
             "hypervisor": "nitro",
+            "placementGroupInfo": {"supportedStrategies": ["cluster", "partition", "spread"]},
             "supportedUsageClasses": ["on-demand", "spot"],
             "supportedVirtualizationTypes": ["hvm"],
             "processorInfo": {"supportedArchitectures": [architecture]},

@@ -9,7 +9,8 @@ use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::account::{self, CLUSTER, DISCOVERY, IMAGE_DATE, IMAGES, TYPES, ZONE_LETTERS};
-use super::fleet::Shortage;
+use super::fleet::{FleetError, Shortage};
+use super::limits::InstanceRate;
 use super::request::invalid;
 use super::resources::{Ec2Resources, LISTS, tag_set, tags_of};
 use super::xml::{self, items};
@@ -36,6 +37,13 @@ pub(super) struct Ec2 {
     /// Each `CreateFleet` request and its answer, by client token.
     pub fleets: BTreeMap<String, (Params, Value)>,
     pub shortage: Option<Shortage>,
+    /// The error that stops every fleet.
+    pub fleet_error: Option<FleetError>,
+    /// The only instance types that the organization's policy allows, if it has such a policy.
+    pub allowed_types: Option<Vec<String>>,
+    pub instance_rate: InstanceRate,
+    /// How many fleets were throttled for exceeding the instance rate.
+    pub over_instance_rate: usize,
     pub lag: Duration,
     /// The time from which other calls know of each new instance.
     pub shows_at: BTreeMap<String, Instant>,
@@ -248,7 +256,11 @@ impl Ec2 {
                 .get("LaunchTemplate.LaunchTemplateName")
                 .map(|name| self.template(name))
                 .transpose()?;
-            return Err(dry_run());
+            let denial = params
+                .0
+                .get("InstanceType")
+                .and_then(|name| self.denial(name));
+            return Err(denial.map_or_else(dry_run, |(code, text)| Reply::error(403, code, text)));
         }
         let own = match name {
             "CreateFleet" => return self.create_fleet(request),

@@ -46,6 +46,36 @@ impl RequestRates {
     }
 }
 
+/// Enforces EC2's resource rate limit for launches: a bucket of 1,000 instances that refills by two
+/// a second.
+pub(super) struct InstanceRate {
+    pub factor: f64,
+    used: f64,
+    since: Instant,
+}
+
+impl Default for InstanceRate {
+    fn default() -> Self {
+        Self {
+            factor: 1.0,
+            used: 0.0,
+            since: Instant::now(),
+        }
+    }
+}
+
+impl InstanceRate {
+    pub fn has_room(&mut self, instances: usize) -> bool {
+        let elapsed = std::mem::replace(&mut self.since, Instant::now()).elapsed();
+        self.used = (self.used - elapsed.as_secs_f64() * 2.0 * self.factor).max(0.0);
+        self.used + instances as f64 <= 1000.0 * self.factor
+    }
+
+    pub fn take(&mut self) {
+        self.used += 1.0;
+    }
+}
+
 pub(super) fn check(request: &Request) -> Result<(), Reply> {
     let params = &request.params;
     let data = params.under("LaunchTemplateData");

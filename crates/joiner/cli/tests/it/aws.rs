@@ -239,11 +239,7 @@ fn faults_and_kills_leave_one_instance_for_each_claim() {
         instances.len(),
         strict.counts()
     );
-    let bought_for: BTreeSet<_> = instances
-        .iter()
-        .map(|instance| tags_of(instance)["karpenter.sh/nodeclaim"].clone())
-        .collect();
-    assert_eq!(bought_for.len(), instances.len(), "a claim bought twice");
+    assert_eq!(instances.len(), nodes, "a claim bought twice");
     let running = instances
         .iter()
         .filter(|instance| instance["instanceState"]["name"] == "running");

@@ -1,11 +1,12 @@
-//! Launches a simulated instance as an instant fleet does, with EC2's rules for client tokens.
+//! Launches simulated instances as an instant fleet does, with EC2's rules for client tokens.
 
+use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 
 use joiner_catalog::InstanceTypeInputs;
 use joiner_model::cloud::{
-    CLAIM_TAG, CloudCall, CloudError, CloudReply, ErrorKind, Instance, InstanceState, Launch,
-    LaunchCandidate, LaunchOutcome,
+    CloudCall, CloudError, CloudReply, ErrorKind, Instance, InstanceState, Launch, LaunchCandidate,
+    LaunchOutcome,
 };
 use joiner_model::{
     Catalog, InstanceType, NodeClass, Offering, Timestamp, UnavailableOffering, keys,
@@ -13,7 +14,7 @@ use joiner_model::{
 use serde::{Deserialize, Serialize};
 
 use super::classes::digest;
-use super::{BootStage, KubeletRegistration, Machine, SimCloud, Step};
+use super::{BootStage, KubeletRegistration, Machine, SimCloud, Step, throttled};
 use crate::time::later;
 
 const FIRST_ADDRESS: u32 = Ipv4Addr::new(10, 0, 0, 0).to_bits();
@@ -23,8 +24,13 @@ const FIRST_ADDRESS: u32 = Ipv4Addr::new(10, 0, 0, 0).to_bits();
 #[serde(rename_all = "camelCase")]
 pub struct TokenUse {
     parameters: u64,
-    /// This is `None` if there was no capacity.
+    /// This is `None` if nothing was launched.
     instance_id: Option<String>,
+    /// The other instances of a shared fleet.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    more_instance_ids: Vec<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    throttled: bool,
 }
 
 type Choice<'a> = (&'a LaunchCandidate, &'a Offering);
@@ -43,29 +49,6 @@ fn choices(launch: &Launch) -> Vec<Choice<'_>> {
     choices
 }
 
-fn unavailable(&(candidate, offering): &Choice) -> UnavailableOffering {
-    UnavailableOffering {
-        instance_type: Some(candidate.instance_type.clone()),
-        zone: Some(offering.zone.clone()),
-        capacity_type: Some(offering.capacity_type),
-        reservation_id: offering.reservation.as_ref().map(|held| held.id.clone()),
-        node_class: None,
-    }
-}
-
-fn no_capacity(tried: &[Choice]) -> LaunchOutcome {
-    let error = CloudError::new(
-        ErrorKind::Unavailable,
-        "InsufficientInstanceCapacity",
-        "no listed type has capacity",
-    );
-    LaunchOutcome::NoCapacity {
-        unavailable_offerings: tried.iter().map(unavailable).collect(),
-        error,
-        token_spent: true,
-    }
-}
-
 impl SimCloud {
     pub(super) fn launch(&mut self, now: Timestamp, launch: &Launch) -> LaunchOutcome {
         let choices = choices(launch);
@@ -73,39 +56,118 @@ impl SimCloud {
             .iter()
             .map(|(kind, offering)| (&kind.instance_type, &offering.zone))
             .collect();
-        let parameters = digest(&(&launch.claim.name, launch.class.generation, listed));
-        if let Some(used) = self.state.tokens.get(&launch.token) {
-            return match used.instance_id.as_deref().and_then(|id| self.machine(id)) {
-                _ if used.parameters != parameters => LaunchOutcome::TokenMismatch,
-                Some(machine) => LaunchOutcome::Launched {
-                    instance: machine.instance.clone().into(),
-                    unavailable_offerings: vec![],
-                },
-                None => no_capacity(&choices),
+        let asker = match launch.count() {
+            1 => launch.claim.name.clone(),
+            count => format!("{count} instances"),
+        };
+        let parameters = digest(&(asker, launch.class.generation, listed));
+        match self.state.tokens.get(&launch.token) {
+            Some(used) if used.parameters != parameters => LaunchOutcome::TokenMismatch,
+            Some(used) => self.outcome(launch, &choices, used, Vec::new()),
+            None => {
+                let throttled = self.happens(self.faults.throttled_fleets);
+                let count = if throttled { 0 } else { launch.count() };
+                let (ids, passed_over) = self.run_instances(now, launch, &choices, count);
+                let mut ids = ids.into_iter();
+                let used = TokenUse {
+                    parameters,
+                    instance_id: ids.next(),
+                    more_instance_ids: ids.collect(),
+                    throttled,
+                };
+                let outcome = self.outcome(launch, &choices, &used, passed_over);
+                self.state.tokens.insert(launch.token.clone(), used);
+                outcome
+            }
+        }
+    }
+
+    /// Launches up to `count` instances. Returns their ids, and the offerings that failed on the way.
+    fn run_instances(
+        &mut self,
+        now: Timestamp,
+        launch: &Launch,
+        choices: &[Choice],
+        count: usize,
+    ) -> (Vec<String>, Vec<UnavailableOffering>) {
+        let mut ids = Vec::new();
+        let mut passed_over = BTreeSet::new();
+        while ids.len() < count && (ids.is_empty() || !self.happens(self.faults.short_fleets)) {
+            let picked = self.pick(launch, choices);
+            let tried = choices[..picked.unwrap_or(choices.len())].iter();
+            let failed = tried.filter(|choice| !self.has_capacity(launch, choice));
+            passed_over.extend(failed.map(|choice| self.mark_for(launch, choice)));
+            let Some(index) = picked else { break };
+            let instance = self.new_instance(now, launch, choices[index]);
+            ids.push(instance.id.clone());
+            self.boot(now, launch, choices[index], instance);
+        }
+        (ids, passed_over.into_iter().collect())
+    }
+
+    fn outcome(
+        &self,
+        launch: &Launch,
+        choices: &[Choice],
+        used: &TokenUse,
+        unavailable_offerings: Vec<UnavailableOffering>,
+    ) -> LaunchOutcome {
+        let ids = used.instance_id.iter().chain(&used.more_instance_ids);
+        let instances: Vec<_> = ids
+            .filter_map(|id| Some(self.machine(id)?.instance.clone()))
+            .collect();
+        if !instances.is_empty() {
+            return LaunchOutcome::Launched {
+                instances,
+                unavailable_offerings,
             };
         }
-        let picked = self.pick(launch, &choices);
-        let instance = picked.map(|index| self.new_instance(now, launch, choices[index]));
-        let instance_id = instance.as_ref().map(|instance| instance.id.clone());
-        self.state.tokens.insert(
-            launch.token.clone(),
-            TokenUse {
-                parameters,
-                instance_id,
-            },
-        );
-        let Some((index, instance)) = picked.zip(instance) else {
-            return no_capacity(&choices);
+        if used.throttled {
+            return LaunchOutcome::Refused {
+                error: throttled(),
+                token_spent: true,
+            };
+        }
+        let first = choices.first().map(|(kind, _)| &kind.instance_type);
+        let error = match first.filter(|name| self.refused_types.contains(*name)) {
+            Some(name) => CloudError::new(
+                ErrorKind::Invalid,
+                "InvalidParameterCombination",
+                format!("the instance type {name} is not supported"),
+            ),
+            None => CloudError::new(
+                ErrorKind::Unavailable,
+                "InsufficientInstanceCapacity",
+                "no listed type has capacity",
+            ),
         };
-        let unavailable_offerings = choices[..index]
-            .iter()
-            .filter(|choice| !self.has_capacity(launch, choice))
-            .map(unavailable)
-            .collect();
-        self.boot(now, launch, choices[index], instance.clone());
-        LaunchOutcome::Launched {
-            instance: instance.into(),
-            unavailable_offerings,
+        let marks = choices.iter().map(|choice| self.mark_for(launch, choice));
+        LaunchOutcome::NoCapacity {
+            unavailable_offerings: BTreeSet::from_iter(marks).into_iter().collect(),
+            error,
+            token_spent: true,
+        }
+    }
+
+    /// Returns what the failure of an offering makes unavailable.
+    fn mark_for(&self, launch: &Launch, &(candidate, offering): &Choice) -> UnavailableOffering {
+        let name = &candidate.instance_type;
+        let capacity_type = Some(offering.capacity_type);
+        match &offering.reservation {
+            _ if self.refused_types.contains(name) => UnavailableOffering {
+                capacity_type,
+                ..UnavailableOffering::unusable_type(&launch.class.name, name)
+            },
+            Some(held) => UnavailableOffering {
+                reservation_id: Some(held.id.clone()),
+                ..UnavailableOffering::default()
+            },
+            None => UnavailableOffering {
+                instance_type: Some(name.clone()),
+                zone: Some(offering.zone.clone()),
+                capacity_type,
+                ..UnavailableOffering::default()
+            },
         }
     }
 
@@ -125,6 +187,7 @@ impl SimCloud {
             .shortages
             .iter()
             .any(|short| short.covers(&launch.class.name, &candidate.instance_type, offering))
+            && !self.refused_types.contains(&candidate.instance_type)
             && offering
                 .reservation
                 .as_ref()
@@ -143,7 +206,7 @@ impl SimCloud {
             .iter()
             .find(|subnet| subnet.zone == offering.zone);
         let mut tags = launch.class.spec.tags.clone();
-        tags.insert(CLAIM_TAG.into(), launch.claim.name.clone());
+        tags.extend([launch.tag()]);
         tags.insert(keys::NODE_CLASS.into(), launch.class.name.clone());
         tags.extend(
             launch
@@ -201,6 +264,7 @@ impl SimCloud {
                 .map(|id| (keys::ZONE_ID.into(), id)),
         );
         let fails = self.happens(self.faults.boot_failures)
+            || self.unbootable_types.contains(&candidate.instance_type)
             || self.broken_classes.contains_key(&launch.class.name);
         let stage = if fails {
             BootStage::Booting
@@ -209,6 +273,10 @@ impl SimCloud {
         };
         let delay = self.stretched(self.timing.join);
         self.after(now, delay, &instance.id, Step::Reach(stage));
+        let mut unseen_for = self.faults.visibility_delay;
+        if launch.count() > 1 && !unseen_for.is_zero() {
+            unseen_for = unseen_for.mul_f64(self.rng.f64());
+        }
         self.add_machine(Machine {
             instance,
             price: offering.price,
@@ -216,7 +284,7 @@ impl SimCloud {
             kubelet,
             since: now,
             token: launch.token.clone(),
-            visible_from: later(now, self.faults.visibility_delay),
+            visible_from: later(now, unseen_for),
             billed_from: Some(now),
             ..Machine::default()
         });
@@ -267,8 +335,8 @@ impl SimCloud {
         hardware
     }
 
-    /// Boots and terminates machines to match the reply of another cloud. `launch_of` finds a
-    /// NodeClaim's last launch.
+    /// Boots and terminates machines to match the reply of another cloud. `launch_of` finds the
+    /// last launch whose [`Launch::tag`] had a value.
     pub(crate) fn mirror<'a>(
         &mut self,
         now: Timestamp,
@@ -279,11 +347,11 @@ impl SimCloud {
             (
                 _,
                 CloudReply::Launch {
-                    outcome: LaunchOutcome::Launched { instance, .. },
+                    outcome: LaunchOutcome::Launched { instances, .. },
                     ..
                 },
-            ) => std::slice::from_ref(&**instance),
-            (_, CloudReply::Instances(instances)) => instances,
+            )
+            | (_, CloudReply::Instances(instances)) => instances,
             (CloudCall::Terminate { id }, CloudReply::Terminating(_)) => {
                 return self.terminate(now, id);
             }
@@ -292,7 +360,10 @@ impl SimCloud {
         for instance in instances {
             let launch = match call {
                 CloudCall::Launch(launch) => Some(&**launch),
-                _ => instance.claim().and_then(&launch_of),
+                _ => instance
+                    .fleet_token()
+                    .or(instance.claim())
+                    .and_then(&launch_of),
             };
             let is_bought = |(candidate, offering): &Choice| {
                 candidate.instance_type == instance.instance_type && offering.zone == instance.zone

@@ -3,7 +3,7 @@
 //!
 //! The rules are that do-not-disrupt, PodDisruptionBudgets and disruption budgets are respected,
 //! that no instance is terminated before its node is drained, that no pod is bound to a node that
-//! it does not match, and that no NodeClaim gets two instances.
+//! it does not match, and that no NodeClaim gets two instances or another's.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -39,6 +39,8 @@ pub struct Audit {
     stored_deadlines: BTreeMap<String, Timestamp>,
     /// The provider ID of each NodeClaim.
     instances: BTreeMap<String, String>,
+    /// The first NodeClaim that had each provider ID.
+    owners: BTreeMap<String, String>,
     /// For each NodeClaim whose node is tainted for disruption, the state of its pool at that time.
     tainted: BTreeMap<String, PoolWhenTainted>,
 }
@@ -328,6 +330,10 @@ impl Sim {
                     .is_some_and(|old| old != *id)
                 {
                     self.violation(format!("claim {} was given a second instance", claim.name));
+                }
+                let first = self.audit.owners.entry(id.clone());
+                if *first.or_insert_with(|| claim.name.clone()) != claim.name {
+                    self.violation(format!("claim {} was given another's instance", claim.name));
                 }
             }
             (Some(Object::NodeClaim(claim)), None) => {

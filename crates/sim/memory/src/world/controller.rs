@@ -37,7 +37,7 @@ pub struct ControllerProcess {
     api: Option<Interceptor<ApiCall, ApiResult>>,
     cloud: Option<Interceptor<CloudCall, CloudReply>>,
     jobs: Option<Box<dyn FnMut(Job) -> JobResult>>,
-    /// The last launch of each NodeClaim. It is kept only while the cloud is intercepted.
+    /// The last launch of each NodeClaim or shared fleet. It is kept only while the cloud is intercepted.
     launches: BTreeMap<String, Arc<Launch>>,
 }
 
@@ -296,10 +296,10 @@ impl Sim {
         let reply = self.controller.cloud.as_mut()?(self.now, call)?;
         let launches = &mut self.controller.launches;
         if let CloudCall::Launch(launch) = call {
-            launches.insert(launch.claim.name.clone(), launch.clone());
+            launches.insert(launch.tag().1, launch.clone());
         }
-        self.cloud.mirror(self.now, (call, &reply), |claim| {
-            launches.get(claim).map(|launch| &**launch)
+        self.cloud.mirror(self.now, (call, &reply), |tag| {
+            launches.get(tag).map(|launch| &**launch)
         });
         Some(reply)
     }

@@ -62,9 +62,14 @@ fn cloud_line(call: &CloudCall) -> Option<String> {
     match call {
         CloudCall::Launch(launch) => Some(format!(
             "launch {} token={}",
-            launch.claim.name, launch.token
+            [std::slice::from_ref(&launch.claim.name), &launch.peers]
+                .concat()
+                .join(" "),
+            launch.token
         )),
-        CloudCall::FindInstance { .. } | CloudCall::Terminate { .. } => Some(format!("{call:?}")),
+        CloudCall::FindInstance { .. }
+        | CloudCall::FindFleet { .. }
+        | CloudCall::Terminate { .. } => Some(format!("{call:?}")),
         _ => None,
     }
 }

@@ -38,10 +38,10 @@ fn launch(cloud: &mut SimCloud, token: &str, types: &[(&str, f64)]) -> LaunchOut
 }
 
 fn launched(outcome: LaunchOutcome) -> Instance {
-    let LaunchOutcome::Launched { instance, .. } = outcome else {
+    let LaunchOutcome::Launched { mut instances, .. } = outcome else {
         panic!("{outcome:?}")
     };
-    *instance
+    instances.remove(0)
 }
 
 const TWO: [(&str, f64); 2] = [("c6a.xlarge", 2.0), ("c6a.large", 1.0)];

@@ -5,6 +5,7 @@ mod breaker;
 mod cloud;
 mod disruption;
 mod faulty_packer;
+mod fleets;
 mod interruptions;
 mod joins;
 mod kubernetes;

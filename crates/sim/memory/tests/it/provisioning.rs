@@ -539,9 +539,17 @@ fn a_launch_that_fails_among_many_costs_only_its_own_pods_a_new_plan() {
     sim.settle();
     let plans = sim.log.decided("provisioned");
     assert!(sim.all_running() && plans.len() == 2, "{}", sim.describe());
+    let mut sizes = sim
+        .log
+        .cloud_calls
+        .iter()
+        .filter_map(|(_, call)| match call {
+            CloudCall::Launch(launch) => Some(launch.count()),
+            _ => None,
+        });
     assert_eq!(
         sim.cloud.launches() as usize,
-        plans[0].launched.len() - 1 + plans[1].launched.len()
+        plans[0].launched.len() - sizes.nth(1).unwrap() + plans[1].launched.len()
     );
     assert!(
         sim.hourly_cost() <= 1.05 * plans[0].cost_change,

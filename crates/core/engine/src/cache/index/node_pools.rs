@@ -45,6 +45,9 @@ impl Index {
             return;
         }
         self.changes.classes.insert(name.to_owned());
+        if let Some(old) = &old {
+            self.review_unusable_types(old, class.as_deref());
+        }
         match (old, class) {
             (Some(old), Some(new)) if old.spec == new.spec && old.status == new.status => {
                 self.supply_changed()

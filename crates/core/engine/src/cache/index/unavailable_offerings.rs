@@ -3,14 +3,17 @@
 //! Plans and launches avoid an offering until its mark expires. The marks are kept only in memory.
 //! These files of `reconcilers` set them:
 //!
-//! - `nodeclaim/launch.rs`, for three minutes after insufficient capacity. The AWS provider's
-//!   `launch/shortage.rs` says which offerings each of EC2's errors covers.
+//! - `nodeclaim/launch_reply.rs`, after insufficient capacity or a refused instance type. The AWS
+//!   provider's `launch/shortage.rs` says which offerings each of EC2's errors covers.
+//! - `join_failure/failing_types.rs`, for an instance type that keeps failing to join.
 //! - `interruption/spot_pools.rs`, after a spot interruption.
 //! - `interruption/zonal_shift.rs`, for a whole zone while traffic is shifted away from it.
 
 use std::collections::BTreeMap;
 
-use joiner_model::{Labels, Offering, Timestamp, UnavailableOffering, keys};
+use joiner_model::{
+    ConditionType, Labels, NodeClass, Offering, Timestamp, UnavailableOffering, keys,
+};
 
 use super::Index;
 
@@ -47,6 +50,23 @@ impl Index {
     pub(crate) fn mark_available(&mut self, offering: &UnavailableOffering) {
         if self.unavailable_offerings.0.remove(offering).is_some() {
             self.supply_changed();
+        }
+    }
+
+    /// Gives a class's unusable instance types another chance if it has changed in a way that may
+    /// have mended them.
+    pub(super) fn review_unusable_types(&mut self, old: &NodeClass, new: Option<&NodeClass>) {
+        let is_ready = |class: &NodeClass| class.status.conditions.is_true(ConditionType::Ready);
+        let is_same = new.is_some_and(|new| {
+            old.spec == new.spec
+                && old.status.amis == new.status.amis
+                && is_ready(old) == is_ready(new)
+        });
+        if !is_same {
+            self.mark_available_where(|mark, _| {
+                mark.as_unusable_type()
+                    .is_some_and(|(class, _)| class == old.name)
+            });
         }
     }
 

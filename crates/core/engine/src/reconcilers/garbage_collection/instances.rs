@@ -24,6 +24,7 @@ use crate::context::Context;
 use crate::decision_reason::DecisionReason;
 use crate::dry_run::SideEffect;
 use crate::interface::Decision;
+use crate::launch_attempt::LaunchAttempt;
 use crate::node_claims;
 use crate::outbox::Priority;
 use crate::time::{later, seconds};
@@ -42,12 +43,18 @@ pub(super) fn garbage_collect(cx: &mut Context, mut instances: Vec<Instance>, as
         delete_claims_without_instance(cx, &instances, asked);
     }
     let total = instances.len();
+    let awaited_tokens: BTreeSet<_> = cx
+        .cache
+        .claims()
+        .filter(|claim| claim.status.provider_id.is_none())
+        .filter_map(|claim| Some(LaunchAttempt::of(claim)?.token))
+        .collect();
     let mut leaked = Vec::new();
     for instance in instances {
         if let Some(claim) = cx.cache.claim_by_instance(&instance.id).cloned() {
             relabel_if_reservation_ended(cx, &claim, &instance);
             cx.cache.set_instance(instance);
-        } else if may_collect && is_leaked(cx, &instance, asked) {
+        } else if may_collect && is_leaked(cx, &instance, &awaited_tokens, asked) {
             leaked.push(instance);
         }
     }
@@ -112,10 +119,18 @@ fn is_unlisted(claim: &NodeClaim, listed: &BTreeSet<&str>, asked: Timestamp) -> 
         && later(launched, LISTED_WITHIN) <= asked
 }
 
-fn is_leaked(cx: &Context, instance: &Instance, asked: Timestamp) -> bool {
-    // A NodeClaim that has no provider id yet will find this instance by its tag.
+fn is_leaked(
+    cx: &Context,
+    instance: &Instance,
+    awaited_tokens: &BTreeSet<String>,
+    asked: Timestamp,
+) -> bool {
+    // A NodeClaim that has no provider id yet will find this instance by one of these tags.
     let tagged_claim = instance.claim().and_then(|name| cx.cache.claim(name));
-    let is_awaited = tagged_claim.is_some_and(|claim| claim.status.provider_id.is_none());
+    let is_awaited = tagged_claim.is_some_and(|claim| claim.status.provider_id.is_none())
+        || instance
+            .fleet_token()
+            .is_some_and(|token| awaited_tokens.contains(token));
     instance.pool().is_some() && !is_awaited && later(instance.launched, MIN_LEAKED_AGE) <= asked
 }
 

@@ -9,6 +9,7 @@ use joiner_model::annotations::BACKOFF;
 use joiner_model::join::Backoff;
 use joiner_model::{ConditionType, Kind, NodeClaim, NodeClass, ObjectKey, Patch, keys};
 
+use super::failing_types::FailingTypes;
 use crate::context::Context;
 use crate::decision_reason::DecisionReason;
 use crate::interface::Decision;
@@ -19,9 +20,12 @@ const MAX_DOUBLINGS: u32 = 3;
 /// instead.
 const SHORTAGES: [&str; 3] = ["L1", "L2", "L3"];
 
-/// The current run of failed joins of each EC2NodeClass, by its name.
+/// The current run of failed joins of each EC2NodeClass, and of each of its instance types.
 #[derive(Debug, Default)]
-pub(super) struct Streaks(BTreeMap<String, Streak>);
+pub(super) struct Streaks {
+    by_class: BTreeMap<String, Streak>,
+    by_type: FailingTypes,
+}
 
 /// Failed joins in a row that had one cause, and were of one generation of the class.
 #[derive(Debug)]
@@ -46,7 +50,8 @@ fn store(cx: &mut Context, class: &NodeClass, backoff: Option<Backoff>) {
 
 impl Streaks {
     pub fn joined(&mut self, cx: &mut Context, claim: &NodeClaim) {
-        self.0.remove(&claim.template.node_class);
+        self.by_type.joined(claim);
+        self.by_class.remove(&claim.template.node_class);
         if let Some(class) = cx.cache.class(&claim.template.node_class).cloned() {
             store(cx, &class, None);
         }
@@ -64,12 +69,13 @@ impl Streaks {
         if settings.backoff_after == 0
             || SHORTAGES.contains(&cause)
             || is_known
+            || self.by_type.failed(cx, &class, claim, cause)
             || !is_evidence_against(cx, &class, claim)
         {
             return;
         }
         let before = self
-            .0
+            .by_class
             .remove(&class.name)
             .filter(|streak| streak.cause == cause && streak.generation == class.generation);
         let failures = before.map_or(0, |streak| streak.failures) + 1;
@@ -77,7 +83,7 @@ impl Streaks {
             .filter(|last| last.cause == cause)
             .map_or(0, |last| last.rounds);
         if rounds == 0 && failures < settings.backoff_after {
-            self.0.insert(
+            self.by_class.insert(
                 class.name.clone(),
                 Streak {
                     cause: cause.to_owned(),
@@ -122,7 +128,8 @@ impl Streaks {
     /// Ends a back-off whose time is up, or whose class has been edited.
     pub fn review(&mut self, cx: &mut Context, name: &str) {
         let Some(class) = cx.cache.class(name).cloned() else {
-            self.0.remove(name);
+            self.by_class.remove(name);
+            self.by_type.forget_class(name);
             return;
         };
         let is_enabled = cx.cache.settings().join.backoff_after > 0;

@@ -1,331 +1,211 @@
-//! Launches exactly one instance for a NodeClaim, and marks the offerings that had no capacity as
-//! unavailable.
+//! Launches exactly one instance for each NodeClaim.
 //!
-//! The client token is stored on the NodeClaim before any call uses it. It is replaced only when
-//! the cloud says that it launched nothing, or when lookups have found nothing for as long as a new
-//! instance can stay unseen.
-//!
-//! After an insufficient capacity error, each unavailable offering is left out of plans for three
-//! minutes. If nothing was launched, the NodeClaim is deleted and its pods are planned again at
-//! once.
+//! A client token is stored on every NodeClaim of its fleet before any call uses it. A NodeClaim's
+//! token is replaced only when it is known to have launched nothing for that NodeClaim: no call has
+//! used it, or the cloud has said so, or lookups have found nothing for as long as a new instance
+//! can stay unseen.
 
 use std::sync::Arc;
 
 use joiner_model::annotations::LAUNCH_ATTEMPT;
-use joiner_model::cloud::{CloudError, Instance, Launch, LaunchOutcome, LaunchResult, request};
-use joiner_model::metrics::{Counter, InstanceLaunchFailures};
-use joiner_model::{
-    ConditionType, MetaPatch, NodeClaim, ObjectKey, Patch, SignedDuration, UnavailableOffering,
-};
+use joiner_model::cloud::{Launch, request};
+use joiner_model::{ConditionType, MetaPatch, NodeClaim, ObjectKey, Patch};
 
-use super::state::LifecycleEvent;
-use super::{Tracker, launched, set_progress};
+use super::fleet::Member;
+use super::launch_reply::delete_for_insufficient_capacity;
+use super::lookup::LOOKUP_INTERVAL;
+use super::state::{LifecycleEvent, State};
+use super::{NodeClaimLifecycle, Tracker};
+use crate::cache::StateNodeId;
 use crate::context::Context;
 use crate::decision_reason::DecisionReason;
+use crate::launch_attempt::{LaunchAttempt, new_attempts};
 use crate::node_claims::{self, give_up};
 use crate::outbox::Priority;
-use crate::signals::{CatalogState, InsufficientCapacity};
+use crate::signals::CatalogState;
 use crate::time::{later, seconds};
 
-/// An offering that had no capacity stays unavailable for this long, as in Karpenter.
-const UNAVAILABLE_OFFERING_TTL: SignedDuration = seconds(3 * 60);
-/// While only lookups can settle an ambiguous launch, one is made this often.
-const LOOKUP_INTERVAL: SignedDuration = seconds(5);
-
-fn client_token(claim: &NodeClaim) -> Option<&str> {
-    LAUNCH_ATTEMPT
-        .read(&claim.annotations)
-        .filter(|token| !token.is_empty())
+/// What a NodeClaim without an instance needs next.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Next {
+    Lookup,
+    NewToken,
+    Send,
 }
 
 impl Tracker {
-    /// Takes the next step for a NodeClaim that has no provider id.
-    pub(super) fn launch(&mut self, cx: &mut Context, claim: &Arc<NodeClaim>) {
+    /// Returns whether a NodeClaim that has no provider id may take a step now. One that has run
+    /// out of time is deleted.
+    fn is_ready_to_launch(&mut self, cx: &mut Context, claim: &NodeClaim) -> bool {
         self.state.apply(LifecycleEvent::HasNoInstance, cx.now);
         let key = ObjectKey::claim(&claim.name);
         if self.calls.in_flight {
-            return;
+            return false;
         }
         if *cx.signals.catalog.get() == CatalogState::Loading {
-            return cx.timers.requeue_at(key, cx.after(seconds(1)));
+            cx.timers.requeue_at(key, cx.after(seconds(1)));
+            return false;
         }
         if cx.timers.is_due(&key, self.launch_deadline) {
-            return give_up(
-                cx,
-                claim,
-                DecisionReason::LaunchTimeout,
-                "it was not launched within 5 minutes",
-            );
+            let why = "it was not launched within 5 minutes";
+            give_up(cx, claim, DecisionReason::LaunchTimeout, why);
+            return false;
         }
-        if claim.partly_read && client_token(claim).is_none() {
+        if claim.partly_read && LaunchAttempt::of(claim).is_none() {
             let message = "Not launched, as the NodeClaim could be read only in part";
-            return cx.outbox.warning_event(key, "PartlyRead", message);
+            cx.outbox.warning_event(key, "PartlyRead", message);
+            return false;
         }
-        if !self.calls.is_ready(cx, claim) {
-            return;
-        }
-        let ambiguous = self.state.ambiguous_launch();
-        let token = if ambiguous.is_some_and(|launch| launch.token_is_lost) {
-            None
-        } else {
-            client_token(claim)
-        };
-        // The same token is safe to use after one lookup. A new token must wait until no instance
-        // can still show.
-        if let Some(launch) = ambiguous
-            && (launch.last_lookup.is_none() || (token.is_none() && !launch.launched_nothing()))
-        {
-            return self.find_instance(cx, claim);
-        }
-        let Some(token) = token else {
-            return self.replace_token(cx, claim);
-        };
-        let repeated = ambiguous.and_then(|launch| launch.request.clone());
-        let Some(launch) = repeated.or_else(|| prepare_launch(cx, claim, token)) else {
-            return;
-        };
-        self.state
-            .apply(LifecycleEvent::LaunchSent(launch.clone()), cx.now);
-        self.call(
-            cx,
-            claim,
-            request::launch(launch.clone()),
-            move |tracker, cx, claim, reply| {
-                tracker.on_launch_reply(cx, claim, launch, reply);
-            },
-        );
+        self.calls.is_ready(cx, claim)
     }
 
-    /// Stores a new client token. The caller must know that the old one launched nothing.
-    fn replace_token(&mut self, cx: &mut Context, claim: &NodeClaim) {
-        self.state.apply(LifecycleEvent::TokenSpent, cx.now);
-        let patch = MetaPatch::default().annotate(
-            LAUNCH_ATTEMPT.key,
-            Some(&node_claims::new_launch_attempt(cx)),
-        );
-        cx.cache.patch(
-            ObjectKey::claim(&claim.name),
-            Patch::Meta(patch),
-            Priority::Normal,
-        );
-    }
-
-    fn on_launch_reply(
-        &mut self,
-        cx: &mut Context,
-        claim: &NodeClaim,
-        launch: Arc<Launch>,
-        reply: Result<LaunchResult, CloudError>,
-    ) {
-        let LaunchResult { outcome, waited } = match reply {
-            Ok(result) => result,
-            Err(error) => {
-                self.state.apply(LifecycleEvent::ReplyLost(launch), cx.now);
-                return self.on_call_failed(cx, claim, &error);
-            }
-        };
-        self.launch_deadline = later(self.launch_deadline, waited);
-        match outcome {
-            LaunchOutcome::Launched {
-                instance,
-                unavailable_offerings,
-            } => {
-                mark_unavailable(cx, unavailable_offerings);
-                self.on_instance_found(cx, claim, *instance);
-            }
-            LaunchOutcome::NoCapacity {
-                mut unavailable_offerings,
-                error,
-                token_spent,
-            } => {
-                self.state.apply(
-                    if token_spent {
-                        LifecycleEvent::TokenSpent
-                    } else {
-                        LifecycleEvent::NoCapacity
-                    },
-                    cx.now,
-                );
-                // If nothing were marked unavailable, the next plan would ask for the same
-                // offerings again.
-                if unavailable_offerings.is_empty() {
-                    unavailable_offerings = all_offerings(&launch);
-                }
-                mark_unavailable(cx, unavailable_offerings);
-                count_failure(cx, claim, &error);
-                set_progress(
-                    cx,
-                    claim,
-                    ConditionType::Launched,
-                    None,
-                    ("LaunchFailed", &error.to_string()),
-                );
-                delete_for_insufficient_capacity(cx, claim, &error.to_string());
-            }
-            LaunchOutcome::Refused { error, token_spent } => {
-                if token_spent {
-                    self.replace_token(cx, claim);
-                }
-                self.retry_later(cx, claim, &error);
-            }
-            LaunchOutcome::Unknown { error, sent } => {
-                let repeat = Launch {
-                    sent_before: sent,
-                    ..Arc::unwrap_or_clone(launch)
-                };
-                self.state
-                    .apply(LifecycleEvent::ReplyLost(Arc::new(repeat)), cx.now);
-                self.retry_later(cx, claim, &error);
-            }
-            LaunchOutcome::TokenMismatch => self.state.apply(LifecycleEvent::TokenMismatch, cx.now),
-        }
-    }
-
-    fn retry_later(&mut self, cx: &mut Context, claim: &NodeClaim, error: &CloudError) {
-        self.calls.back_off(cx);
-        count_failure(cx, claim, error);
-        cx.outbox.warn(format!(
-            "cannot launch for pool {}: {error}",
-            claim.pool().unwrap_or_default()
-        ));
-        set_progress(
-            cx,
-            claim,
-            ConditionType::Launched,
-            None,
-            ("LaunchFailed", &error.to_string()),
-        );
-    }
-
-    fn on_call_failed(&mut self, cx: &mut Context, claim: &NodeClaim, error: &CloudError) {
-        cx.outbox.warn(format!(
-            "cannot launch or find the instance of NodeClaim {}: {error}",
-            claim.name
-        ));
-        self.calls.back_off(cx);
-    }
-
-    /// Looks for an instance that carries the NodeClaim's tag, to settle an ambiguous launch.
-    pub(super) fn find_instance(&mut self, cx: &mut Context, claim: &NodeClaim) {
-        self.call(
-            cx,
-            claim,
-            request::find_instance(claim.name.clone()),
-            |tracker, cx, claim, reply| match reply {
-                Ok(found) => tracker.on_lookup(cx, claim, found),
-                Err(error) => tracker.on_call_failed(cx, claim, &error),
-            },
-        );
-    }
-
-    fn on_lookup(&mut self, cx: &mut Context, claim: &NodeClaim, found: Vec<Instance>) {
-        let best = found
-            .into_iter()
-            .min_by_key(|instance| (instance.state.is_ending(), instance.launched));
-        if let Some(instance) = best {
-            return self.on_instance_found(cx, claim, instance);
-        }
-        self.state.apply(LifecycleEvent::NothingFound, cx.now);
-        // A launch that can be repeated with its token is repeated at once. Otherwise another
-        // lookup follows.
-        if let Some(launch) = self.state.ambiguous_launch()
-            && (launch.token_is_lost || claim.deleted.is_some() || client_token(claim).is_none())
-        {
-            self.calls.not_before = cx.after(LOOKUP_INTERVAL);
-        }
-    }
-
-    fn on_instance_found(&mut self, cx: &mut Context, claim: &NodeClaim, instance: Instance) {
-        self.state.apply(LifecycleEvent::InstanceFound, cx.now);
-        self.calls.reset(cx.now);
-        launched::record_instance(cx, claim, instance);
+    fn next(&self, token_is_usable: bool) -> Option<Next> {
+        Some(match &self.state {
+            _ if self.calls.in_flight => return None,
+            State::Launching if token_is_usable => Next::Send,
+            State::Launching => Next::NewToken,
+            // The same token is safe to use after one lookup. A new token must wait until no
+            // instance can still show.
+            State::Ambiguous(launch) if launch.last_lookup.is_none() => Next::Lookup,
+            State::Ambiguous(launch) if token_is_usable && !launch.token_is_lost => Next::Send,
+            State::Ambiguous(launch) if launch.launched_nothing() => Next::NewToken,
+            State::Ambiguous(_) => Next::Lookup,
+            _ => return None,
+        })
     }
 }
 
-/// Builds a launch. Returns `None` if the NodeClaim must wait for its EC2NodeClass, or if there is
-/// nothing to launch, in which case the NodeClaim is deleted.
-fn prepare_launch(cx: &mut Context, claim: &Arc<NodeClaim>, token: &str) -> Option<Arc<Launch>> {
-    let name = &claim.template.node_class;
-    let class = cx.cache.class(name).cloned();
-    if let Some(problem) = cx.cache.class_problem(name) {
+impl NodeClaimLifecycle {
+    /// Takes the next step for a NodeClaim that has no provider id, together with those of its
+    /// fleet that need the same step.
+    pub(super) fn launch(&mut self, cx: &mut Context, claim: &Arc<NodeClaim>) {
+        if !self.tracker(cx.now, claim).is_ready_to_launch(cx, claim) {
+            return;
+        }
+        let fleet = self.fleets.fleet_of(cx, claim);
+        let token = fleet.usable_token().map(str::to_owned);
+        let next_of = |name: &str| self.by_claim.get(name)?.next(token.is_some());
+        let next = next_of(&claim.name);
+        let (members, others): (Vec<_>, Vec<_>) =
+            (fleet.members.into_iter()).partition(|member| next_of(&member.claim.name) == next);
+        let is_stored = |member: &Member| {
+            member.claim.finalizer && cx.cache.is_stored(&ObjectKey::claim(&member.claim.name))
+        };
+        let all_are_ready = others.is_empty() && members.iter().all(is_stored);
+        let key = ObjectKey::claim(&claim.name);
+        let ambiguous = self.tracker(cx.now, claim).state.ambiguous_launch();
+        match (next, token) {
+            (Some(Next::Lookup), _) => {
+                let last = ambiguous.and_then(|launch| launch.last_lookup);
+                if last.is_none_or(|last| cx.timers.is_due(&key, later(last, LOOKUP_INTERVAL))) {
+                    self.find_instances(cx, members);
+                }
+            }
+            (Some(Next::NewToken), _) => self.replace_tokens(cx, &members),
+            (Some(Next::Send), Some(token)) if all_are_ready => {
+                let earlier = ambiguous.and_then(|launch| launch.request.clone());
+                let repeated = earlier.filter(|launch| launch.token == token);
+                if let Some(launch) = repeated.or_else(|| prepare_launch(cx, &members, token)) {
+                    self.send(cx, members, launch);
+                }
+            }
+            // The last member to be ready sends the launch. This notices one that never will be.
+            _ => cx.timers.requeue_at(key, cx.after(seconds(1))),
+        }
+    }
+
+    fn send(&mut self, cx: &mut Context, members: Vec<Member>, launch: Arc<Launch>) {
+        for member in &members {
+            let sent = LifecycleEvent::LaunchSent(launch.clone());
+            self.tracker(cx.now, &member.claim)
+                .state
+                .apply(sent, cx.now);
+        }
+        let request = request::launch(launch.clone());
+        self.call_for(
+            cx,
+            members,
+            request,
+            move |lifecycle, cx, members, reply| {
+                lifecycle.on_launch_reply(cx, members, launch, reply);
+            },
+        );
+    }
+
+    /// Stores new client tokens. The caller must know that the old one launched nothing for these
+    /// NodeClaims.
+    pub(super) fn replace_tokens(&mut self, cx: &mut Context, members: &[Member]) {
+        let mut claims = Vec::new();
+        for Member { claim, .. } in members {
+            let tracker = self.tracker(cx.now, claim);
+            tracker.state.apply(LifecycleEvent::TokenSpent, cx.now);
+            if claim.deleted.is_none() {
+                claims.push(&**claim);
+            }
+        }
+        for (claim, attempt) in claims.iter().zip(new_attempts(cx, &claims)) {
+            let patch = MetaPatch::default().annotate(LAUNCH_ATTEMPT.key, Some(&attempt.encode()));
+            cx.cache.patch(
+                ObjectKey::claim(&claim.name),
+                Patch::Meta(patch),
+                Priority::Normal,
+            );
+        }
+    }
+}
+
+/// Returns a NodeClaim that stands for all members, since any instance of the fleet may go to any
+/// of them. It has the largest of their requests, and keeps to its zone if one of them must.
+pub(super) fn strictest_claim(cx: &Context, members: &[Member]) -> Option<NodeClaim> {
+    let minds_zone = |member: &&Member| {
+        let id = StateNodeId::Claim(member.claim.name.clone());
+        cx.cache.nominated_pods(&id).any(|pod| pod.minds_zone())
+    };
+    let chosen = members.iter().find(minds_zone).or(members.first())?;
+    let mut claim = NodeClaim::clone(&chosen.claim);
+    for member in members {
+        claim.requests.raise_to(&member.claim.requests);
+    }
+    Some(claim)
+}
+
+/// Builds a launch. Returns `None` if the NodeClaims must wait for their EC2NodeClass, or if there
+/// is nothing to launch, in which case they are deleted.
+fn prepare_launch(cx: &mut Context, members: &[Member], token: String) -> Option<Arc<Launch>> {
+    let claim = strictest_claim(cx, members)?;
+    let names = members.iter().map(|member| &member.claim.name);
+    let class_name = &claim.template.node_class;
+    let class = cx.cache.class(class_name).cloned();
+    if let Some(problem) = cx.cache.class_problem(class_name) {
         let is_certainly_fatal = class.is_none_or(|class| {
             class.deleted.is_some() || class.status.conditions.is_false(ConditionType::Ready)
         });
-        if is_certainly_fatal {
-            let message = format!("EC2NodeClass {name} {problem}");
-            cx.outbox
-                .warning_event(ObjectKey::claim(&claim.name), "NodeClassNotReady", message);
-            node_claims::terminate(cx, &claim.name, DecisionReason::NodeClassNotReady, None);
-        } else {
-            cx.timers
-                .requeue_at(ObjectKey::claim(&claim.name), cx.after(seconds(1)));
+        for name in names {
+            let key = ObjectKey::claim(name);
+            if is_certainly_fatal {
+                let message = format!("EC2NodeClass {class_name} {problem}");
+                cx.outbox.warning_event(key, "NodeClassNotReady", message);
+                node_claims::terminate(cx, name, DecisionReason::NodeClassNotReady, None);
+            } else {
+                cx.timers.requeue_at(key, cx.after(seconds(1)));
+            }
         }
         return None;
     }
-    let candidates = cx.cache.launch_candidates(claim, true);
+    let candidates = cx.cache.launch_candidates(&claim, true);
     if candidates.is_empty() {
-        delete_for_insufficient_capacity(
-            cx,
-            claim,
-            "none of its instance types can be had just now",
-        );
+        for name in names {
+            let why = "none of its instance types can be had just now";
+            delete_for_insufficient_capacity(cx, name, why);
+        }
         return None;
     }
-    let token = token.to_owned();
     Some(Arc::new(Launch {
-        claim: claim.clone(),
+        peers: names.filter(|name| **name != claim.name).cloned().collect(),
+        claim: Arc::new(claim),
         class: class?,
         token,
         candidates,
         sent_before: None,
     }))
-}
-
-fn delete_for_insufficient_capacity(cx: &mut Context, claim: &NodeClaim, why: &str) {
-    let message = format!("NodeClaim {} event: {why}", claim.name);
-    cx.outbox.warning_event(
-        ObjectKey::claim(&claim.name),
-        "InsufficientCapacityError",
-        message,
-    );
-    node_claims::terminate(cx, &claim.name, DecisionReason::InsufficientCapacity, None);
-    cx.signals
-        .insufficient_capacity
-        .publish(InsufficientCapacity);
-}
-
-fn mark_unavailable(cx: &mut Context, offerings: Vec<UnavailableOffering>) {
-    let until = cx.after(UNAVAILABLE_OFFERING_TTL);
-    for offering in offerings {
-        cx.cache.mark_unavailable(offering, until);
-    }
-}
-
-fn all_offerings(launch: &Launch) -> Vec<UnavailableOffering> {
-    let mut offerings = Vec::new();
-    for candidate in &launch.candidates {
-        offerings.extend(
-            candidate
-                .offerings
-                .iter()
-                .map(|offering| UnavailableOffering {
-                    instance_type: Some(candidate.instance_type.clone()),
-                    zone: Some(offering.zone.clone()),
-                    capacity_type: Some(offering.capacity_type),
-                    ..UnavailableOffering::default()
-                }),
-        );
-    }
-    offerings
-}
-
-fn count_failure(cx: &mut Context, claim: &NodeClaim, error: &CloudError) {
-    let nodepool = claim.pool().unwrap_or_default();
-    cx.outbox.measure(
-        InstanceLaunchFailures {
-            reason: &error.code,
-            nodepool,
-        }
-        .increment(),
-    );
 }

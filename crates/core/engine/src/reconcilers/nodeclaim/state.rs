@@ -17,6 +17,7 @@
 //! | `Terminating` | `InstanceShuttingDown` | `ShuttingDown` |
 //! | `Terminating`, `ShuttingDown` | `InstanceGone` | `Terminated` |
 //! | `Ambiguous`, `Canceling` | `HasNoInstance` | `Ambiguous` |
+//! | `Launched`, `NodeMissing` | `HasNoInstance` | `Ambiguous` |
 //! | any other | `HasNoInstance` | `Launching` |
 //!
 //! Any other event leaves the state as it is, though it may update the [`AmbiguousLaunch`] in it.
@@ -78,7 +79,7 @@ pub(super) enum LifecycleEvent {
     TokenSpent,
     /// The last launch found no capacity, so it must not be repeated as it was.
     NoCapacity,
-    /// A lookup by the NodeClaim's tag found nothing.
+    /// A lookup found no instance that is certain to be this NodeClaim's.
     NothingFound,
     /// A launch or a lookup returned the instance.
     InstanceFound,
@@ -93,6 +94,9 @@ impl State {
         *self = match (std::mem::take(self), event) {
             (Ambiguous(launch) | Canceling(launch), LifecycleEvent::HasNoInstance) => {
                 Ambiguous(launch)
+            }
+            (Launched | NodeMissing { .. }, LifecycleEvent::HasNoInstance) => {
+                Ambiguous(AmbiguousLaunch::new(now))
             }
             (_, LifecycleEvent::HasNoInstance) => Launching,
 

@@ -166,6 +166,12 @@ fn a_controller_that_is_killed_halfway_launches_nothing_twice() {
             .all(|node| node["spec"]["taints"].is_null())
     });
 
+    until("every instance to have its claim's tag", || {
+        let is_tagged = |machine: &serde_json::Value| {
+            machine["instance"]["tags"]["karpenter.sh/nodeclaim"].is_string()
+        };
+        cluster.machines().iter().all(is_tagged)
+    });
     let machines = cluster.machines();
     let owners = machines.iter().map(|machine| {
         machine["instance"]["tags"]["karpenter.sh/nodeclaim"]
