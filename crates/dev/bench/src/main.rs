@@ -91,7 +91,7 @@ fn main() -> anyhow::Result<()> {
         }
         Benchmark::Judge(judge) => judge.run()?,
         Benchmark::Hold(hold) => hold.run(&joiner()?),
-        Benchmark::Growth(growth) => growth.run(&joiner()?),
+        Benchmark::Growth(growth) => growth.run(&joiner()?)?,
         Benchmark::Churn(churn) => churn.run(&joiner()?),
         Benchmark::Bill(bill) => bill.run(&joiner()?)?,
         Benchmark::Scale(scale) => scale.run(),

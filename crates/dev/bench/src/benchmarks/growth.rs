@@ -1,4 +1,8 @@
-//! Measures how a cluster grows from nothing, on the real control plane.
+//! Measures how a cluster grows from nothing, on the real control plane, and how the work of `plan`
+//! and `simulate` grows with their input.
+
+mod ratios;
+mod shapes;
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -19,10 +23,26 @@ pub struct Growth {
     /// The number of nodes. Each gets ten pods
     #[arg(long, default_value = "500")]
     nodes: usize,
+    #[command(subcommand)]
+    part: Option<Part>,
+}
+
+#[derive(clap::Subcommand)]
+enum Part {
+    /// CPU time and memory of plan and simulate on inputs of two sizes, without a control plane
+    Shapes(ratios::Ratios),
 }
 
 impl Growth {
-    pub fn run(&self, joiner: &Path) {
+    pub fn run(&self, joiner: &Path) -> anyhow::Result<()> {
+        match &self.part {
+            Some(Part::Shapes(ratios)) => ratios.run(joiner)?,
+            None => self.grow_a_cluster(joiner),
+        }
+        Ok(())
+    }
+
+    fn grow_a_cluster(&self, joiner: &Path) {
         let cluster = Cluster::new(ControlPlane::start_without_permit(), joiner);
         let _kubelets = joiner_bench::kubelets(&cluster);
         let mut class = node_class();
