@@ -11,6 +11,7 @@ mod keep_reason;
 mod resource_prices;
 mod safeguards;
 mod savings;
+mod screen;
 mod search;
 mod search_cache;
 mod shortlist;

@@ -9,6 +9,7 @@ use joiner_model::{PoolSupply, Resources, StateNode, keys};
 
 use super::followers::StrandingCheck;
 use super::resource_prices::ResourcePrices;
+use super::screen::Screen;
 use super::simulate::{label, names};
 use super::{
     KeepReason, NodeRemoval, RemovalBudgets, RemovalSimulator, SearchCache, SearchResult, within,
@@ -65,6 +66,7 @@ pub fn consolidate(
     );
     let mut pass = ConsolidationPass {
         simulator,
+        screen: Screen::new(simulator, &pools),
         pools,
         allowed_disruptions,
         cache,
@@ -183,6 +185,7 @@ fn gain(found: &NodeRemoval) -> f64 {
 /// The state of one consolidation pass.
 struct ConsolidationPass<'p, 'a> {
     simulator: &'p RemovalSimulator<'a>,
+    screen: Option<Screen<'p, 'a>>,
     /// The pools with only the instance types on their shortlists.
     pools: Vec<PoolSupply>,
     allowed_disruptions: &'p RemovalBudgets,
@@ -259,6 +262,12 @@ impl<'a> ConsolidationPass<'_, 'a> {
     /// Simulates a set, and then the set without the nodes that make it fail or would only be
     /// bought again. Returns the best of these removals.
     fn simulate_and_shrink(&mut self, mut set: Vec<&'a StateNode>) -> Option<NodeRemoval> {
+        if let Some(reason) = (self.screen.as_mut()).and_then(|screen| screen.rules_out(&set)) {
+            if let [only] = set[..] {
+                self.result.refused.insert(only.name.clone(), reason);
+            }
+            return None;
+        }
         let mut best: Option<NodeRemoval> = None;
         for _ in 0..=RETRIES {
             let plan = self

@@ -21,9 +21,9 @@ use crate::capacity_mix::{CapacityMixes, capacity_mixes};
 /// A difference below this many USD an hour is a rounding error.
 pub(super) const NEGLIGIBLE: f64 = 1e-6;
 /// The work of starting a plan. The unit of work is reading one pod of an existing node.
-const WORK_OF_PLAN: u64 = 10_000;
+pub(super) const WORK_OF_PLAN: u64 = 10_000;
 /// The work of placing one pending pod.
-const WORK_OF_POD: u64 = 20;
+pub(super) const WORK_OF_POD: u64 = 20;
 
 /// The nodes that keep a set from being removed, where some can be singled out.
 pub(super) type BlockingNodes = BTreeMap<String, KeepReason>;
@@ -70,7 +70,7 @@ impl<'a> PoolFacts<'a> {
 /// Simulates removals of nodes from one snapshot.
 pub struct RemovalSimulator<'a> {
     pub(super) snapshot: &'a Snapshot,
-    options: RemovalOptions,
+    pub(super) options: RemovalOptions,
     pub(super) churn_penalties: &'a ChurnPenalties,
     state_nodes: FxHashMap<&'a str, &'a StateNode>,
     pub(super) pools: FxHashMap<&'a str, PoolFacts<'a>>,

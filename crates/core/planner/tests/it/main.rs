@@ -3,6 +3,7 @@
 mod cases;
 mod colocation;
 mod devices;
+mod large_consolidation;
 mod leaving;
 mod optimum;
 mod prices;
