@@ -8,6 +8,8 @@ use joiner_model::{
     Owner, Pod, Resources, Storage, Timestamp, Workload,
 };
 
+use crate::scheduler::{FreeRoom, is_wide};
+
 /// One write to an object, as a watch reports it.
 #[derive(Debug, Clone)]
 pub struct WatchEvent {
@@ -32,7 +34,11 @@ pub struct NodeInfo {
 pub struct SimCluster {
     objects: BTreeMap<ObjectKey, Object>,
     pub(crate) node_infos: BTreeMap<String, NodeInfo>,
-    /// The bound pods that have any kind of pod affinity or anti-affinity.
+    pub(crate) free_room: FreeRoom,
+    /// The name of the NodeClaim with each provider ID.
+    claims_by_provider: BTreeMap<String, String>,
+    /// The bound pods that have any kind of pod affinity or anti-affinity, other than a required
+    /// anti-affinity on the hostname.
     pub(crate) with_affinity: BTreeMap<ObjectKey, Arc<Pod>>,
     /// For each namespace and owner, how many of its pods each node has.
     pub(crate) replicas: BTreeMap<(String, Arc<Owner>), BTreeMap<String, u32>>,
@@ -132,9 +138,7 @@ impl SimCluster {
     }
 
     pub fn claim_of(&self, node: &Node) -> Option<&Arc<NodeClaim>> {
-        self.claims().find(|claim| {
-            node.provider_id.is_some() && claim.status.provider_id == node.provider_id
-        })
+        self.claim(self.claims_by_provider.get(node.provider_id.as_ref()?)?)
     }
 
     pub(crate) fn namespace_labels(&self, name: &str) -> Labels {
@@ -250,8 +254,10 @@ impl SimCluster {
                 }
             }
             (Some(Object::Node(node)), _) => {
-                self.node_infos.entry(name.clone()).or_default().node = node.clone()
+                let info = self.node_infos.entry(name.clone()).or_default();
+                self.free_room.edit(info, |info| info.node = node.clone());
             }
+            (_, Kind::NodeClaim) => self.index_claim(&change),
             (None, Kind::Node) => self.remove_node_info(name),
             (Some(Object::CsiNode { limits, .. }), _) => {
                 if let Some(info) = self.node_infos.get_mut(name) {
@@ -272,7 +278,21 @@ impl SimCluster {
         let pods: Vec<_> = self.pods_on(name).map(|pod| ObjectKey::pod(pod)).collect();
         pods.iter().for_each(|key| self.remove(key));
         self.remove(&ObjectKey::global(Kind::CsiNode, name));
-        self.node_infos.remove(name);
+        if let Some(info) = self.node_infos.remove(name) {
+            self.free_room.remove(&info);
+        }
+    }
+
+    fn index_claim(&mut self, change: &WatchEvent) {
+        let [old, new] = [&change.old, &change.new].map(|object| match object {
+            Some(Object::NodeClaim(claim)) => claim.status.provider_id.as_ref(),
+            _ => None,
+        });
+        let name = &change.key.name;
+        if let Some(id) = old.filter(|id| self.claims_by_provider.get(*id) == Some(name)) {
+            self.claims_by_provider.remove(id);
+        }
+        (self.claims_by_provider).extend(new.map(|id| (id.clone(), name.clone())));
     }
 
     fn index_pod(&mut self, key: &ObjectKey, pod: &Arc<Pod>) {
@@ -284,11 +304,12 @@ impl SimCluster {
             return;
         };
         let spec = &pod.spec;
-        info.requested += &spec.requests;
+        self.free_room
+            .edit(info, |info| info.requested += &spec.requests);
         self.lowest_priority = Some(spec.priority.min(self.lowest_priority.unwrap_or(i32::MAX)));
         info.pods.insert(key.clone(), pod.clone());
         let preferred = spec.preferred_affinity.len() + spec.preferred_anti_affinity.len();
-        if spec.affinity.len() + spec.anti_affinity.len() + preferred > 0 {
+        if spec.affinity.len() + preferred > 0 || spec.anti_affinity.iter().any(is_wide) {
             self.with_affinity.insert(key.clone(), pod.clone());
         }
         if let Some(owner) = replica_key(pod) {
@@ -310,7 +331,8 @@ impl SimCluster {
         else {
             return;
         };
-        info.requested -= &pod.spec.requests;
+        self.free_room
+            .edit(info, |info| info.requested -= &pod.spec.requests);
         info.pods.remove(key);
         self.with_affinity.remove(key);
         if let Some(owner) = replica_key(pod)

@@ -3,21 +3,22 @@
 
 mod claims;
 mod filter;
+mod free_room;
+mod queue;
 mod score;
 mod topology;
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use fastrand::Rng;
 pub use filter::{Filters, matches_node_affinity, tolerates};
-use joiner_model::{Devices, Kind, Object, ObjectKey, Pod, SignedDuration, Storage, Timestamp};
+pub use free_room::FreeRoom;
+use joiner_model::{Devices, Kind, Object, ObjectKey, Pod, Storage, Timestamp};
+pub use topology::is_wide;
 
+use self::queue::SchedulingQueue;
 use crate::cluster::{NodeInfo, SimCluster, WatchEvent, as_pod};
-use crate::time::later;
-
-const MAX_BACKOFF_SECONDS: i64 = 10;
 
 /// The result of one attempt to schedule a pod.
 pub enum ScheduleResult {
@@ -29,21 +30,9 @@ pub enum ScheduleResult {
     Unschedulable,
 }
 
-/// A pod in the scheduling queue.
-struct QueuedPod {
-    pod: Arc<Pod>,
-    attempts: u32,
-    backoff_until: Timestamp,
-    /// Whether the pod is new, or something has happened since its last attempt that may let it
-    /// fit.
-    active: bool,
-}
-
 /// The queue of unbound pods, with their back-off, and the choice of a node for each.
 pub struct Scheduler {
-    queue: BTreeMap<ObjectKey, QueuedPod>,
-    /// The earliest time at which an active pod's back-off ends.
-    next_retry: Option<Timestamp>,
+    queue: SchedulingQueue,
     /// Whether a write since the last look may have made room for any pod.
     room_changed: bool,
     /// Whether a bound pod has come or changed since the last look, which matters to affinity and
@@ -57,8 +46,7 @@ pub struct Scheduler {
 impl Scheduler {
     pub fn new(rng: Rng) -> Self {
         Self {
-            queue: BTreeMap::new(),
-            next_retry: None,
+            queue: SchedulingQueue::default(),
             room_changed: false,
             pods_moved: false,
             next_node: 0,
@@ -91,22 +79,8 @@ impl Scheduler {
         self.pods_moved |= holds_room(new)
             && old.is_none_or(|old| old.node_name.is_none() || old.deleted.is_none());
         match new.filter(|pod| pod.node_name.is_none() && !pod.is_finished() && !pod.spec.gated) {
-            Some(pod) => {
-                let fresh = || QueuedPod {
-                    pod: pod.clone(),
-                    attempts: 0,
-                    backoff_until: Timestamp::MIN,
-                    active: true,
-                };
-                self.queue
-                    .entry(change.key.clone())
-                    .or_insert_with(fresh)
-                    .pod = pod.clone();
-                self.next_retry = Some(Timestamp::MIN);
-            }
-            None => {
-                self.queue.remove(&change.key);
-            }
+            Some(pod) => self.queue.insert(&change.key, pod),
+            None => self.queue.remove(&change.key),
         }
     }
 
@@ -114,30 +88,10 @@ impl Scheduler {
     pub fn due(&mut self, now: Timestamp) -> Vec<Arc<Pod>> {
         let room_changed = std::mem::take(&mut self.room_changed);
         let pods_moved = std::mem::take(&mut self.pods_moved);
-        let mut due = Vec::new();
-        if !room_changed && !pods_moved && self.next_retry.is_none_or(|next| next > now) {
-            return due;
+        if room_changed || pods_moved {
+            self.queue.wake(room_changed);
         }
-        for entry in self.queue.values_mut() {
-            let spec = &entry.pod.spec;
-            entry.active |=
-                room_changed || (pods_moved && spec.affinity.len() + spec.spread.len() > 0);
-            // A pod that has preempted others skips its back-off, so that no other pod takes the
-            // room.
-            if entry.active && (entry.backoff_until <= now || entry.pod.nominated) {
-                let backoff = (1 << entry.attempts.min(4)).min(MAX_BACKOFF_SECONDS);
-                entry.backoff_until = later(now, SignedDuration::from_secs(backoff));
-                entry.active = false;
-                entry.attempts = entry.attempts.saturating_add(1);
-                due.push(entry.pod.clone());
-            }
-        }
-        self.next_retry = self
-            .queue
-            .values()
-            .filter(|entry| entry.active)
-            .map(|entry| entry.backoff_until)
-            .min();
+        let mut due = self.queue.take_due(now);
         // The order among equals depends on timing in a real cluster.
         self.rng.shuffle(&mut due);
         due.sort_by_key(|pod| (Reverse(pod.spec.priority), pod.created));
@@ -145,7 +99,7 @@ impl Scheduler {
     }
 
     pub fn next_retry(&self) -> Option<Timestamp> {
-        self.next_retry
+        self.queue.next_retry()
     }
 
     /// Filters the nodes, scores those that pass, and falls back on preemption.
@@ -153,8 +107,14 @@ impl Scheduler {
         let Some(filters) = Filters::new(cluster, pod) else {
             return ScheduleResult::Unschedulable;
         };
+        let may_preempt = !pod.never_preempts
+            && (cluster.lowest_priority).is_some_and(|lowest| lowest < pod.spec.priority);
         let mut node_infos: Vec<_> = match filters.pinned_to() {
             Some(info) => vec![info],
+            None if !may_preempt && !cluster.free_room.may_hold(&pod.spec) => {
+                self.next_node += cluster.node_infos.len();
+                return ScheduleResult::Unschedulable;
+            }
             None => cluster.node_infos().collect(),
         };
         let start = self.next_node % node_infos.len().max(1);
@@ -167,9 +127,7 @@ impl Scheduler {
             .collect();
         match score::best(cluster, pod, &feasible, &mut self.rng) {
             Some(info) => ScheduleResult::Bind(info.node.name.clone()),
-            None if cluster.lowest_priority >= Some(pod.spec.priority) => {
-                ScheduleResult::Unschedulable
-            }
+            None if !may_preempt => ScheduleResult::Unschedulable,
             None => preemption(pod, &filters, &node_infos)
                 .map_or(ScheduleResult::Unschedulable, ScheduleResult::Preempt),
         }

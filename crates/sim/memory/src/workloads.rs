@@ -95,7 +95,11 @@ impl WorkloadControllers {
                 };
                 if let Some(set) = self.sets.get_mut(&key) {
                     set.observe_pod(&change.key.name, new);
-                    self.dirty.insert(key);
+                    // Outside a rollout, it matters only which pods exist and are staying.
+                    let state = |pod: &Arc<Pod>| (pod.deleted.is_some(), pod.is_finished());
+                    if !set.outdated.is_empty() || old.map(state) != new.map(state) {
+                        self.dirty.insert(key);
+                    }
                 }
             }
         }

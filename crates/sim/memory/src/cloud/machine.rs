@@ -48,7 +48,7 @@ pub struct Machine {
     pub(super) since: Timestamp,
     pub(super) token: String,
     pub(super) visible_from: Timestamp,
-    pub(super) billed_from: Option<Timestamp>,
+    pub(crate) billed_from: Option<Timestamp>,
 }
 
 /// What the user data and the hardware give a kubelet.

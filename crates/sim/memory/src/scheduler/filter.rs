@@ -1,9 +1,11 @@
 //! kube-scheduler's filter plugins, which decide whether a pod may run on a node.
 
+use std::cell::OnceCell;
+
 use joiner_model::{Effect, Labels, Node, Pod, PodSpec, Resources, Selector, Taint, keys};
 
 use super::claims::ClaimFilter;
-use super::topology::TopologyFilter;
+use super::topology::{TopologyFilter, clashes_on_node};
 use crate::cluster::{NodeInfo, SimCluster};
 
 /// What is worked out once for a pod, and then checked against each node.
@@ -11,7 +13,8 @@ pub struct Filters<'a> {
     cluster: &'a SimCluster,
     pod: &'a Pod,
     pub claims: ClaimFilter<'a>,
-    topology: TopologyFilter<'a>,
+    /// This takes a look at every pod, so it waits until a node has passed all else.
+    topology: OnceCell<TopologyFilter<'a>>,
 }
 
 impl<'a> Filters<'a> {
@@ -21,7 +24,7 @@ impl<'a> Filters<'a> {
             cluster,
             pod,
             claims: ClaimFilter::new(cluster, pod)?,
-            topology: TopologyFilter::new(cluster, pod),
+            topology: OnceCell::new(),
         })
     }
 
@@ -42,12 +45,15 @@ impl<'a> Filters<'a> {
     pub fn pass_ignoring_resources(&self, info: &NodeInfo) -> bool {
         let spec = &self.pod.spec;
         let node = &info.node;
+        let topology =
+            || (self.topology).get_or_init(|| TopologyFilter::new(self.cluster, self.pod));
         (!node.cordoned
             || spec.tolerates(&Taint::new(keys::UNSCHEDULABLE_TAINT, Effect::NoSchedule)))
             && tolerates(spec, node)
             && self.kubelet_accepts(info)
             && self.claims.pass(info)
-            && self.topology.allow(&node.labels)
+            && !clashes_on_node(self.cluster, self.pod, info)
+            && topology().allow(&node.labels)
     }
 
     /// Repeats the checks of the kubelet's admission. A pod that is bound against them fails.

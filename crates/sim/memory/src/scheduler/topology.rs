@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use joiner_model::{AffinityTerm, Labels, Pod, Spread};
+use joiner_model::{AffinityTerm, Labels, Pod, Spread, keys};
 
 use super::filter::{matches_node_affinity, tolerates};
 use crate::cluster::{NodeInfo, SimCluster};
@@ -33,7 +33,22 @@ pub fn bound_pods(cluster: &SimCluster) -> impl Iterator<Item = (&Pod, &Labels)>
         .flat_map(|info| info.pods.values().map(|pod| (&**pod, &info.node.labels)))
 }
 
-/// Lists each bound pod that has affinity or anti-affinity terms, with the labels of its node.
+/// Returns whether a term is about more than one node.
+pub fn is_wide(term: &AffinityTerm) -> bool {
+    term.topology_key != keys::HOSTNAME
+}
+
+/// Returns whether anti-affinity on the hostname keeps a pod apart from one on this node.
+pub fn clashes_on_node(cluster: &SimCluster, pod: &Pod, info: &NodeInfo) -> bool {
+    let avoids = |holder: &Pod, other: &Pod| {
+        let mut terms = holder.spec.anti_affinity.iter();
+        terms.any(|term| !is_wide(term) && selects(cluster, holder, term, other))
+    };
+    info.node.labels.contains_key(keys::HOSTNAME)
+        && (info.pods.values()).any(|other| avoids(pod, other) || avoids(other, pod))
+}
+
+/// Lists each bound pod that has terms which [`clashes_on_node`] does not cover, with the labels of its node.
 pub fn term_holders(cluster: &SimCluster) -> impl Iterator<Item = (&Pod, &Labels)> {
     let pods = cluster.with_affinity.values();
     pods.filter_map(|pod| {
@@ -77,7 +92,8 @@ pub fn spread_counts<'a>(
     counts
 }
 
-/// The required spread, affinity and anti-affinity of one pod, as sets of domains.
+/// The required spread, affinity and anti-affinity of one pod, as sets of domains. Anti-affinity on
+/// the hostname is left to [`clashes_on_node`].
 pub struct TopologyFilter<'a> {
     /// The node must have each of these keys.
     needed_keys: Vec<&'a str>,
@@ -97,7 +113,7 @@ impl<'a> TopologyFilter<'a> {
         let mut forbidden: BTreeSet<_> = spreads()
             .flat_map(|spread| too_full(cluster, pod, spread))
             .collect();
-        for term in &spec.anti_affinity {
+        for term in spec.anti_affinity.iter().filter(|term| is_wide(term)) {
             let avoided =
                 bound_pods(cluster).filter(|(other, _)| selects(cluster, pod, term, other));
             forbidden.extend(avoided.filter_map(|(_, labels)| domain(&term.topology_key, labels)));
@@ -107,7 +123,7 @@ impl<'a> TopologyFilter<'a> {
                 .spec
                 .anti_affinity
                 .iter()
-                .filter(|term| selects(cluster, holder, term, pod));
+                .filter(|term| is_wide(term) && selects(cluster, holder, term, pod));
             forbidden.extend(against.filter_map(|term| domain(&term.topology_key, labels)));
         }
         let affinity_keys = spec.affinity.iter().map(|term| term.topology_key.as_str());

@@ -14,14 +14,16 @@ use crate::cluster::{SimCluster, WatchEvent, as_pod};
 struct PdbState {
     budget: Arc<PodDisruptionBudget>,
     pods: BTreeMap<String, Arc<Pod>>,
-    dirty: bool,
 }
 
 /// A stand-in for Kubernetes' disruption controller.
 #[derive(Default)]
 pub struct PdbController {
     all: BTreeMap<ObjectKey, PdbState>,
-    dirty: bool,
+    /// The budgets whose status may be out of date.
+    dirty: BTreeSet<ObjectKey>,
+    /// The budgets that each pod is in. Only a new pod or new labels take a look at all budgets.
+    covering: BTreeMap<ObjectKey, Vec<ObjectKey>>,
 }
 
 fn covers(budget: &PodDisruptionBudget, pod: &Pod) -> bool {
@@ -37,56 +39,61 @@ impl PdbController {
                     .remove(&change.key)
                     .filter(|old| old.budget.selector == budget.selector);
                 let selected = || {
-                    cluster
-                        .pods()
-                        .filter(|pod| covers(budget, pod))
-                        .map(|pod| (pod.name.clone(), pod.clone()))
+                    let pods = cluster.pods().filter(|pod| covers(budget, pod));
+                    let listed = pods.map(|pod| {
+                        let covering = self.covering.entry(ObjectKey::pod(pod)).or_default();
+                        covering.push(change.key.clone());
+                        (pod.name.clone(), pod.clone())
+                    });
+                    listed.collect()
                 };
-                let pods = known.map_or_else(|| selected().collect(), |old| old.pods);
-                self.all.insert(
-                    change.key.clone(),
-                    PdbState {
-                        budget: budget.clone(),
-                        pods,
-                        dirty: true,
-                    },
-                );
-                self.dirty = true;
+                let pods = known.map_or_else(selected, |old| old.pods);
+                let budget = budget.clone();
+                self.all
+                    .insert(change.key.clone(), PdbState { budget, pods });
+                self.dirty.insert(change.key.clone());
             }
             (None, Kind::PodDisruptionBudget) => {
                 self.all.remove(&change.key);
             }
-            (_, Kind::Pod) => {
-                for covered in self
-                    .all
-                    .values_mut()
-                    .filter(|it| it.budget.namespace == change.key.namespace)
-                {
-                    let was_covered = covered.pods.remove(&change.key.name).is_some();
-                    let pod = change
-                        .new
-                        .as_ref()
-                        .and_then(as_pod)
-                        .filter(|pod| covers(&covered.budget, pod));
-                    covered
-                        .pods
-                        .extend(pod.map(|pod| (pod.name.clone(), pod.clone())));
-                    covered.dirty |= was_covered || pod.is_some();
-                    self.dirty |= covered.dirty;
-                }
-            }
+            (_, Kind::Pod) => self.observe_pod(change),
             _ => {}
         }
     }
 
-    pub fn reconcile(&mut self, workloads: &WorkloadControllers) -> Vec<ApiWrite> {
-        if !std::mem::take(&mut self.dirty) {
-            return Vec::new();
+    fn observe_pod(&mut self, change: &WatchEvent) {
+        let [old, new] = [&change.old, &change.new].map(|object| object.as_ref().and_then(as_pod));
+        let mut keys = self.covering.remove(&change.key).unwrap_or_default();
+        if let Some(pod) = new
+            && old.is_none_or(|old| old.spec.labels != pod.spec.labels)
+        {
+            let namespace = &change.key.namespace;
+            let first = ObjectKey::new(Kind::PodDisruptionBudget, namespace, "");
+            let budgets =
+                (self.all.range(first..)).take_while(|(key, _)| key.namespace == *namespace);
+            let covering = budgets.filter(|(_, covered)| covers(&covered.budget, pod));
+            keys.extend(covering.map(|(key, _)| key.clone()));
         }
-        let status = |covered: &mut PdbState| {
-            if !std::mem::take(&mut covered.dirty) {
-                return None;
-            }
+        keys.sort_unstable();
+        keys.dedup();
+        keys.retain(|key| {
+            let Some(covered) = self.all.get_mut(key) else {
+                return false;
+            };
+            self.dirty.insert(key.clone());
+            covered.pods.remove(&change.key.name);
+            let pod = new.filter(|pod| covers(&covered.budget, pod));
+            (covered.pods).extend(pod.map(|pod| (pod.name.clone(), pod.clone())));
+            pod.is_some()
+        });
+        if !keys.is_empty() {
+            self.covering.insert(change.key.clone(), keys);
+        }
+    }
+
+    pub fn reconcile(&mut self, workloads: &WorkloadControllers) -> Vec<ApiWrite> {
+        let status = |key: ObjectKey| {
+            let covered = self.all.get(&key)?;
             let disruptions_allowed = covered.slack(workloads).max(0) as u32;
             let budget = PodDisruptionBudget {
                 disruptions_allowed,
@@ -94,7 +101,10 @@ impl PdbController {
             };
             Some(ApiWrite::Put(Object::PodDisruptionBudget(budget.into())))
         };
-        self.all.values_mut().filter_map(status).collect()
+        std::mem::take(&mut self.dirty)
+            .into_iter()
+            .filter_map(status)
+            .collect()
     }
 
     /// Answers as the Eviction API would, without evicting the pod.

@@ -28,6 +28,8 @@ pub struct KubeletStates {
     silent: BTreeSet<String>,
     /// The nodes whose instance is terminated.
     gone: BTreeSet<String>,
+    /// The ids of the instances that are being paid for.
+    billed: BTreeSet<String>,
 }
 
 impl KubeletStates {
@@ -54,7 +56,11 @@ impl Sim {
             .cloned()
             .collect::<Vec<_>>()
         {
-            self.log.cost_changed = true;
+            let id = &machine.instance.id;
+            self.log.cost_changed |= match machine.billed_from {
+                Some(_) => self.kubelets.billed.insert(id.clone()),
+                None => self.kubelets.billed.remove(id),
+            };
             match machine.node() {
                 Some(node) => self.report(&machine, node),
                 None if machine.stage == BootStage::Off => self.power_off(&machine),

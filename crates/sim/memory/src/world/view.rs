@@ -92,11 +92,12 @@ impl Sim {
     /// has changed.
     pub(super) fn take_sample(&mut self) {
         let last = self.log.samples.last().copied();
-        if std::mem::take(&mut self.log.cost_changed)
-            || last.is_none_or(|it| it.waiting_pods != self.log.waiting_pods)
-        {
-            let hourly_cost = self.hourly_cost();
-            let machines = self.cloud.running().count();
+        let cost_changed = std::mem::take(&mut self.log.cost_changed);
+        if cost_changed || last.is_none_or(|it| it.waiting_pods != self.log.waiting_pods) {
+            let (hourly_cost, machines) = match last {
+                Some(last) if !cost_changed => (last.hourly_cost, last.machines),
+                _ => (self.hourly_cost(), self.cloud.running().count()),
+            };
             let sample = ClusterSample {
                 time: self.now,
                 hourly_cost,
