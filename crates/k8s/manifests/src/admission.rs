@@ -19,11 +19,16 @@ const SYSTEM_PRIORITIES: [(&str, i32); 2] = [
 pub enum AdmissionRule {
     /// A LimitRange's requests for containers that state none.
     DefaultRequests(ResourceList),
-    Priority {
-        value: i32,
-        global_default: bool,
-    },
+    Priority(PriorityClassSettings),
     Runtime(RuntimeClassSettings),
+}
+
+/// What a PriorityClass gives its pods.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct PriorityClassSettings {
+    pub value: i32,
+    pub global_default: bool,
+    pub never_preempts: bool,
 }
 
 /// What a RuntimeClass adds to its pods.
@@ -39,7 +44,7 @@ pub struct RuntimeClassSettings {
 pub struct Admission {
     /// The LimitRanges' defaults, by namespace and then by name.
     default_requests: BTreeMap<String, BTreeMap<String, ResourceList>>,
-    priorities: BTreeMap<String, (i32, bool)>,
+    priorities: BTreeMap<String, PriorityClassSettings>,
     runtimes: BTreeMap<String, RuntimeClassSettings>,
 }
 
@@ -53,11 +58,8 @@ impl Admission {
                     .or_default()
                     .insert(name, requests);
             }
-            AdmissionRule::Priority {
-                value,
-                global_default,
-            } => {
-                self.priorities.insert(name, (value, global_default));
+            AdmissionRule::Priority(class) => {
+                self.priorities.insert(name, class);
             }
             AdmissionRule::Runtime(runtime) => {
                 self.runtimes.insert(name, runtime);
@@ -143,16 +145,24 @@ impl Admission {
         }
     }
 
+    /// Returns whether the pod's `preemptionPolicy` would be `Never` once it is created.
+    pub fn never_preempts(&self, draft: &PodSpecDraft) -> bool {
+        let class = self.priority_class(draft.priority_class.as_deref());
+        (draft.never_preempts).unwrap_or(class.is_some_and(|class| class.never_preempts))
+    }
+
     fn priority(&self, class: Option<&str>) -> Option<i32> {
-        let Some(class) = class else {
-            return self
-                .priorities
-                .values()
-                .filter(|(_, global)| *global)
-                .map(|(value, _)| *value)
-                .min();
-        };
-        system_priority(class).or_else(|| self.priorities.get(class).map(|(value, _)| *value))
+        (class.and_then(system_priority)).or_else(|| Some(self.priority_class(class)?.value))
+    }
+
+    /// Returns the class of this name or, with `None`, the default one.
+    fn priority_class(&self, name: Option<&str>) -> Option<&PriorityClassSettings> {
+        match name {
+            Some(name) => self.priorities.get(name),
+            None => (self.priorities.values())
+                .filter(|class| class.global_default)
+                .min_by_key(|class| class.value),
+        }
     }
 }
 

@@ -27,6 +27,8 @@ pub struct PodSpecDraft {
     pub requests: PodRequests,
     pub priority: Option<i32>,
     pub priority_class: Option<String>,
+    /// Whether its `preemptionPolicy` is `Never`, if it states one.
+    pub never_preempts: Option<bool>,
     pub runtime_class: Option<String>,
     pub host_network: bool,
     pub volumes: Volumes,
@@ -145,6 +147,7 @@ impl PodSpecDraft {
             requests,
             priority: pod.priority,
             priority_class,
+            never_preempts: pod.preemption_policy.map(|policy| policy == "Never"),
             runtime_class: non_empty(pod.runtime_class_name),
             host_network: pod.host_network == Some(true),
             volumes: Volumes::read(pod.volumes)?,
@@ -216,6 +219,7 @@ pub fn pod(mut source: ObjectReader) -> Result<Converted> {
     pod.needs_scheduler = pod.node_name.is_none() && !is_bindable_pod(source.object);
     let owner = fields::owner(&metadata);
     let mut draft = PodSpecDraft::read(metadata, spec, Some(&status)).under("spec")?;
+    pod.never_preempts = draft.never_preempts == Some(true);
     pod.volume_claims = draft.volumes.claims_of(source.name);
     pod.inline_disks = std::mem::take(&mut draft.volumes.inline_disks);
     pod.resource_claims = std::mem::take(&mut draft.resource_claims);

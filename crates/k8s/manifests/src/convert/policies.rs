@@ -11,7 +11,7 @@ use k8s_openapi::api::scheduling::v1::PriorityClass;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
 use super::{Converted, ObjectReader, ResourceList, fields, selector};
-use crate::admission::{AdmissionRule, RuntimeClassSettings};
+use crate::admission::{AdmissionRule, PriorityClassSettings, RuntimeClassSettings};
 use crate::problem::{Result, Under, each, fail};
 use crate::schema;
 
@@ -56,12 +56,16 @@ pub fn priority_class(mut source: ObjectReader) -> Result<Converted> {
     let PriorityClass {
         value,
         global_default,
+        preemption_policy,
         ..
     } = source.parse()?;
-    Ok(Converted::Admission(AdmissionRule::Priority {
-        value,
-        global_default: global_default == Some(true),
-    }))
+    Ok(Converted::Admission(AdmissionRule::Priority(
+        PriorityClassSettings {
+            value,
+            global_default: global_default == Some(true),
+            never_preempts: preemption_policy.is_some_and(|policy| policy == "Never"),
+        },
+    )))
 }
 
 pub fn runtime_class(mut source: ObjectReader) -> Result<Converted> {

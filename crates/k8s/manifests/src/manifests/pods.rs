@@ -114,6 +114,7 @@ impl Resolver {
             first_ordinal,
             claim_templates,
         } = *entry.record;
+        let never_preempts = self.never_preempts(&template);
         let volumes = std::mem::take(&mut template.volumes);
         let resource_claims = std::mem::take(&mut template.resource_claims);
         let workload = Workload {
@@ -148,6 +149,7 @@ impl Resolver {
                 namespace: namespace.clone(),
                 name,
                 spec: Arc::clone(&workload.template),
+                never_preempts,
                 owner: Some(Arc::clone(&owner)),
                 volume_claims,
                 inline_disks: volumes.inline_disks.clone(),

@@ -93,7 +93,8 @@ impl Resolver {
                     })
                 }
                 Converted::Plain(object) => self.objects.push(object),
-                Converted::Pod(pod) => {
+                Converted::Pod(mut pod) => {
+                    pod.pod.never_preempts = self.admission.never_preempts(&pod.draft);
                     self.check_classes(&origin, &identity, &pod.draft);
                     self.imply_claims(&namespace, &name, &pod.draft.volumes.ephemeral);
                     let admit = |draft| self.admission.admit(&namespace, draft);
@@ -163,6 +164,10 @@ impl Resolver {
         self.check_classes(origin, identity, &draft);
         self.specs
             .share(self.admission.admit(&identity.namespace, draft))
+    }
+
+    pub fn never_preempts(&self, draft: &PodSpecDraft) -> bool {
+        self.admission.never_preempts(draft)
     }
 
     fn check_classes(&mut self, origin: &Origin, identity: &ObjectId, draft: &PodSpecDraft) {

@@ -130,6 +130,24 @@ fn priority_comes_from_the_named_class_or_the_default_one() {
 }
 
 #[test]
+fn the_preemption_policy_comes_from_the_pod_or_its_class() {
+    let fields = "value: 7, preemptionPolicy: Never";
+    let class = object("scheduling.k8s.io/v1", "PriorityClass", "patient", fields);
+    for (field, expected) in [
+        ("", false),
+        ("preemptionPolicy: Never", true),
+        ("priorityClassName: patient", true),
+    ] {
+        let spec = format!("{CONTAINERS}, {field}");
+        let template = format!("spec: {{template: {{spec: {{{spec}}}}}}}");
+        let job = object("batch/v1", "Job", "batch", &template);
+        let contents = clean(&[&class, &pod("web", &spec), &job]);
+        let policies = Vec::from_iter(pods(&contents).iter().map(|pod| pod.never_preempts));
+        assert_eq!(policies, [expected; 2], "{field}");
+    }
+}
+
+#[test]
 fn a_container_being_resized_holds_the_larger_size_unless_it_cannot_have_it() {
     let cpu = |wanted: &str, conditions: &str| {
         let status = "containerStatuses: [{name: main, resources: {requests: {cpu: 2}}}]";
