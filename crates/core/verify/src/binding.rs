@@ -1,12 +1,14 @@
 //! Checks whether a pod may be bound to a node at this moment, as kube-scheduler's filters would
 //! decide it.
 
+mod spread_counts;
+
 use std::sync::Arc;
 
 use joiner_model::{Pod, Snapshot, Spread};
 use rustc_hash::FxHashMap;
 
-use crate::domains::SpreadEligibility;
+use self::spread_counts::SpreadCounts;
 use crate::fit::{NodeRoom, PodLoad};
 use crate::node_view::NodeView;
 use crate::pod_index::{PodIndex, PodsOnNode, Presence};
@@ -23,6 +25,7 @@ pub struct BindingChecker<'a> {
     index: PodIndex<'a>,
     positions: FxHashMap<&'a str, usize>,
     rooms: FxHashMap<usize, NodeRoom<'a>>,
+    spread_counts: SpreadCounts<'a>,
 }
 
 fn is_bound(pod: &Pod) -> bool {
@@ -45,6 +48,7 @@ impl<'a> BindingChecker<'a> {
             index,
             positions,
             rooms: FxHashMap::default(),
+            spread_counts: SpreadCounts::default(),
         }
     }
 
@@ -55,6 +59,7 @@ impl<'a> BindingChecker<'a> {
         }
         let position = self.positions[state_node];
         self.index.add_pod(position, pod, Presence::Running);
+        self.spread_counts.note_binding(position, pod);
         let storage = &self.snapshot.storage;
         self.room(position).take(storage, pod);
         Ok(())
@@ -74,10 +79,13 @@ impl<'a> BindingChecker<'a> {
         );
         let missing = topology::needed_keys(&pod.spec).find(|key| node.domain(key).is_none());
         let required = pod.spec.spread.iter().filter(|spread| spread.required);
+        let skewed: Vec<_> = required
+            .filter_map(|spread| self.spread(node, pod, spread))
+            .collect();
         let broken = (missing
             .map(|key| Rule::NoDomain(key.to_owned()))
             .into_iter())
-        .chain(required.filter_map(|spread| self.spread(node, pod, spread)))
+        .chain(skewed)
         .chain(self.affinity(node, pod))
         .chain(self.anti_affinity(node, pod));
         violations.extend(broken.map(|rule| Violation::new(state_node, pod, rule)));
@@ -91,36 +99,10 @@ impl<'a> BindingChecker<'a> {
             .or_insert_with(|| NodeRoom::of(snapshot, &snapshot.state_nodes[position], is_bound))
     }
 
-    fn spread(&self, node: NodeView, pod: &Pod, spread: &Spread) -> Option<Rule> {
-        let key = &spread.topology_key;
-        let eligibility = SpreadEligibility::new(&pod.spec, spread);
-        let eligible = self
-            .index
-            .nodes
-            .iter()
-            .filter(|node| eligibility.admits(**node));
-        let mut counts: FxHashMap<_, u32> = eligible
-            .filter_map(|node| Some((node.domain(key)?, 0)))
-            .collect();
-        for entry in self
-            .index
-            .entries(&self.index.select(&pod.namespace, &spread.selector))
-        {
-            let there = self.index.nodes[entry.position];
-            if entry.presence == Presence::Running && eligibility.admits(there) {
-                *counts.entry(there.domain(key)?).or_default() += entry.count;
-            }
-        }
-        let floor = if counts.len() >= spread.min_domains as usize {
-            counts.values().copied().min().unwrap_or(0)
-        } else {
-            0
-        };
-        let skew = counts.get(node.domain(key)?)?
-            + u32::from(spread.selector.matches(&pod.spec.labels))
-            - floor;
+    fn spread(&mut self, node: NodeView<'a>, pod: &Pod, spread: &Spread) -> Option<Rule> {
+        let skew = self.spread_counts.skew(&self.index, node, pod, spread)?;
         (skew > spread.max_skew).then(|| Rule::Spread {
-            key: key.clone(),
+            key: spread.topology_key.clone(),
             skew,
             allowed: spread.max_skew,
         })
