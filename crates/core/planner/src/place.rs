@@ -11,6 +11,7 @@ mod assign;
 mod bins;
 mod bundle_packing;
 mod bundles;
+mod candidates;
 mod colocate;
 mod commitments;
 mod draft;

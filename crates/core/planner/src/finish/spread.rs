@@ -25,7 +25,7 @@ type PodsByShape = Vec<Vec<Vec<usize>>>;
 /// pod. The unit of effort is a look at one node, or at one kind of pods on a node.
 const ROUNDS: [(Crowding, u64, u64); 4] = [
     (Crowding::All, 40_000, 16),
-    (Crowding::Half, 10_000, 6),
+    (Crowding::Half, 30_000, 8),
     (Crowding::Quarter, 4_000, 2),
     (Crowding::Eighth, 2_000, 1),
 ];

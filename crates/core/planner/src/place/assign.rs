@@ -13,7 +13,8 @@ use itertools::Itertools;
 
 use super::affordable::AffordableRoom;
 use super::bundles::{Bundle, HostnameAffinity};
-use super::colocate::{Candidates, Colocator};
+use super::candidates::Candidates;
+use super::colocate::Colocator;
 use super::draft::{AssignedPod, Bin, DraftPlan};
 use super::first_fit;
 use super::lookahead::Lookahead;
@@ -126,7 +127,6 @@ impl<'l, 'p, 'a> PodAssigner<'l, 'p, 'a> {
         let second_try = &self.draft.second_try;
         ClassQueue {
             class,
-            pods,
             turn: Turn::of(self.draft, found),
             uses_first_fit: found.is_bundled || uses_first_fit(found),
             takes_turns: if found.is_bundled {
@@ -136,8 +136,12 @@ impl<'l, 'p, 'a> PodAssigner<'l, 'p, 'a> {
                 uses_first_fit(found)
             },
             progress: vec![SearchProgress::default(); found.partitions.len()],
-            candidates: Candidates::new(second_try.involved.contains(found.replica_group)),
+            candidates: Candidates::new(
+                pods.len(),
+                second_try.involved.contains(found.replica_group),
+            ),
             lookahead: None,
+            pods,
         }
     }
 

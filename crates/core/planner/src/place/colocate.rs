@@ -4,50 +4,29 @@
 //! a node that holds them all, so a leader's first place never strands its followers. Its pods stay
 //! in the topology domains that count them.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
-
 use itertools::Itertools;
 
 use super::affordable::AffordableRoom;
 use super::bundles::{Bundle, HostnameAffinity};
-use super::draft::{Bin, DraftPlan};
+use super::candidates::{Candidates, NextLeaders};
+use super::draft::DraftPlan;
 use super::first_fit;
 use super::lookahead::Lookahead;
 use crate::problem::SchedulingClass;
-use crate::resources::{self, CPU, MEMORY};
+use crate::resources;
 
 /// Moving a bundle looks at every node and offer, so a class gives it up after this many failures.
 const FAILED_MOVES: u32 = 32;
-
-/// A bundle that a follower may join. The least candidate is tried first.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Candidate {
-    /// The bundle would have to leave an existing node for a new one.
-    needs_new_node: bool,
-    /// How many pods of the class have joined it, so that replicas are dealt out evenly.
-    joined: u32,
-    /// The CPU and memory that it requests, negated where bundles are filled one by one.
-    load: [i64; 2],
-    bundle: usize,
-}
-
-/// The bundles that the pods of one class may still join.
-#[derive(Default)]
-pub struct Candidates {
-    heap: BinaryHeap<Reverse<Candidate>>,
-    /// For each of the class's affinities, how many of the bundles that satisfy it have been added.
-    seen: Vec<usize>,
-    failed_moves: u32,
-    /// The pods fill one bundle before the next, instead of being dealt out evenly.
-    fills: bool,
-}
+/// While a node can be added, a bundle looks for room only on this many of the newest. The packer
+/// chooses the nodes anew in any case.
+const NEWEST_NODES: usize = 32;
 
 /// Keeps track of where each bundle is while pods are being assigned.
 pub struct Colocator {
     /// For each bundle, the number of its bin.
     homes: Vec<usize>,
     affordable_room: AffordableRoom,
+    next_leaders: NextLeaders,
 }
 
 impl Colocator {
@@ -59,6 +38,7 @@ impl Colocator {
         Self {
             homes,
             affordable_room: AffordableRoom::default(),
+            next_leaders: NextLeaders::default(),
         }
     }
 
@@ -86,24 +66,12 @@ impl Colocator {
         candidates: &mut Candidates,
     ) -> Option<usize> {
         let class = &draft.problem.classes[number];
-        candidates.add_new(draft, class);
         let mut later = Vec::new();
         let found = loop {
-            let Some(Reverse(mut candidate)) = candidates.heap.pop() else {
+            let Some(mut candidate) = candidates.pop(draft, class, &mut self.next_leaders) else {
                 break None;
             };
             let leaders = &draft.bundles.all[candidate.bundle];
-            if leaders.contents.is_empty() {
-                continue;
-            }
-            // Pods of other classes may have joined the bundle since it was ranked.
-            let load = load_of(draft, candidate.bundle, candidates.fills);
-            if load != candidate.load {
-                candidates
-                    .heap
-                    .push(Reverse(Candidate { load, ..candidate }));
-                continue;
-            }
             let common = draft.common_targets(&leaders.contents);
             let is_near = |partition: &usize| {
                 !common.is_disjoint(&draft.problem.masks[class.partitions[*partition].mask])
@@ -131,18 +99,20 @@ impl Colocator {
                     })
             });
             if joined.is_some() {
-                candidate.joined += u32::from(!candidates.fills);
-                candidates.heap.push(Reverse(candidate));
+                candidate.joined += u32::from(!candidates.fills());
+                candidates.push(candidate);
                 break joined;
             } else if !may_buy {
                 candidate.needs_new_node = true;
-                candidates.heap.push(Reverse(candidate));
+                candidates.push(candidate);
             } else if open.len() < class.partitions.len() || needs.len() > 1 {
                 // A spread may open the bundle's zone again, or another leader may yet be placed.
-                later.push(Reverse(candidate));
+                later.push(candidate);
             }
         };
-        candidates.heap.extend(later);
+        later
+            .into_iter()
+            .for_each(|candidate| candidates.push(candidate));
         found
     }
 
@@ -247,19 +217,22 @@ fn find_home(
 ) -> Option<usize> {
     let request = draft.load(&bundle.contents).total;
     let existing = draft.state_nodes.len();
-    let with_room = |(number, bin): (usize, &Bin)| {
-        if resources::fits(&request, &bin.free) && bundle.may_run_on(draft, bin.target) {
-            Some((number, draft.with(bin.clone(), &bundle.contents)?))
-        } else {
-            None
+    let into_one_of = |draft: &mut DraftPlan, numbers: &mut dyn Iterator<Item = usize>| {
+        for number in numbers {
+            let bin = draft.bin(number);
+            if resources::fits(&request, &bin.free)
+                && bundle.may_run_on(draft, bin.target)
+                && let Some(bin) = draft.with(bin.clone(), &bundle.contents)
+            {
+                *draft.bin_mut(number) = bin;
+                return Some(number);
+            }
         }
+        None
     };
-    let bins = draft
-        .bins()
-        .take(if may_buy { usize::MAX } else { existing });
-    let found = bins.enumerate().find_map(with_room);
-    if let Some((number, bin)) = found {
-        *draft.bin_mut(number) = bin;
+    // A bundle that is on new nodes was too large for the existing ones before it grew.
+    let was_on_state_node = former_homes.iter().any(|home| *home < existing);
+    if was_on_state_node && let Some(number) = into_one_of(draft, &mut (0..existing)) {
         return Some(number);
     }
     if !may_buy
@@ -270,43 +243,16 @@ fn find_home(
     {
         return None;
     }
+    let all = existing + draft.nodes.len();
+    let newest = all.saturating_sub(NEWEST_NODES).max(existing)..all;
+    if let Some(number) = into_one_of(draft, &mut former_homes.iter().copied().chain(newest)) {
+        return Some(number);
+    }
     let former = former_homes.iter();
     let former = former.filter_map(|home| home.checked_sub(existing));
-    let change = first_fit::make_room_for_all(
-        draft,
-        affordable_room,
-        &bundle.contents,
-        &former.collect_vec(),
-    )?;
-    Some(existing + change.apply(draft))
-}
-
-fn load_of(draft: &DraftPlan, bundle: usize, negated: bool) -> [i64; 2] {
-    let total = draft.load(&draft.bundles.all[bundle].contents).total;
-    [total[CPU], total[MEMORY]].map(|amount| if negated { -amount } else { amount })
-}
-
-impl Candidates {
-    pub fn new(fills: bool) -> Self {
-        Self {
-            fills,
-            ..Self::default()
-        }
-    }
-
-    fn add_new(&mut self, draft: &DraftPlan, class: &SchedulingClass) {
-        self.seen.resize(class.hostname_affinity.len(), 0);
-        for ((rule, _), seen) in class.hostname_affinity.iter().zip(&mut self.seen) {
-            let leading = draft.bundles.leading(rule.group);
-            self.heap.extend(leading[*seen..].iter().map(|&bundle| {
-                Reverse(Candidate {
-                    needs_new_node: false,
-                    joined: 0,
-                    load: load_of(draft, bundle, self.fills),
-                    bundle,
-                })
-            }));
-            *seen = leading.len();
-        }
+    let former = former.collect_vec();
+    match first_fit::make_room_for_all(draft, affordable_room, &bundle.contents, &former) {
+        Some(change) => Some(existing + change.apply(draft)),
+        None => into_one_of(draft, &mut (0..all)),
     }
 }

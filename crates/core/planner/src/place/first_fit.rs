@@ -16,6 +16,8 @@ use super::min_values::InstanceTypeOptions;
 /// Only this many of the newest nodes are tried with a larger type, because older ones have mostly
 /// grown as far as they can.
 const NODES_TRIED_FOR_GROWTH: usize = 12;
+/// While a node can be added instead, they are looked for among this many.
+const NODES_SEARCHED: usize = 256;
 /// The next size of an instance family costs about twice as much, and a node may grow by that.
 const GROWTH_FACTOR: f64 = 2.1;
 
@@ -54,7 +56,13 @@ pub fn make_room(
     let hostname_rules = &problem.hostname_rules[draft.shapes[shape].hostname_rules];
     let mask = &problem.masks[feasible];
     let weight = |bin: &Bin| problem.targets.offers[bin.target].pool.weight;
-    let growable = draft.nodes.iter().enumerate().rev().filter(|(_, bin)| {
+    let searched = if fresh.is_some() {
+        NODES_SEARCHED
+    } else {
+        usize::MAX
+    };
+    let newest = draft.nodes.iter().enumerate().rev().take(searched);
+    let growable = newest.filter(|(_, bin)| {
         let offer = &problem.targets.offers[bin.target];
         let claim_group = &problem.claim_groups[offer.claim_group];
         !bin.prepaid

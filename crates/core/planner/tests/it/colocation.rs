@@ -239,3 +239,16 @@ fn random_trees_that_fit_a_node_are_placed_whole() {
         assert_eq!(plan(&after(running, pending)).unplaced, [], "seed {seed}");
     }
 }
+
+#[test]
+fn many_workloads_fill_the_nodes_of_many_leaders() {
+    let cache = PodSpec {
+        anti_affinity: vec![term(keys::HOSTNAME, "cache")],
+        ..app("cache", 500, 0)
+    };
+    // Seven followers fit beside each leader, so every place is needed.
+    let followers =
+        (0..175).map(|at| replicas(2, beside("cache", app(&format!("web{at}"), 1000, 0))));
+    let pods = followers.chain([replicas(50, cache)]);
+    assert_eq!(placed_both_ways(&snapshot([small()], pods)).nodes.len(), 50);
+}
