@@ -67,7 +67,11 @@ impl Generator {
 
     fn term(&mut self, own: &str) -> AffinityTerm {
         let other = self.pick(&APPS);
-        term(self.pick(&TOPOLOGY_KEYS), self.pick(&[own, other]))
+        let mut term = term(self.pick(&TOPOLOGY_KEYS), self.pick(&[own, other]));
+        if self.one_in(6) {
+            term.selector.0[0].operator = Operator::NotIn;
+        }
+        term
     }
 
     fn weighted<T>(&mut self, term: T) -> Weighted<T> {
@@ -192,7 +196,10 @@ impl Generator {
             if has_followers && self.one_in(2) {
                 spec = self.follower(name, spec);
             }
-            pods.extend(replicas(self.pick(&[1, 2, 3, 7, 20]), spec));
+            let mut own = replicas(self.pick(&[1, 2, 3, 7, 20]), spec);
+            let never_preempts = self.one_in(4);
+            (own.iter_mut()).for_each(|pod| Arc::make_mut(pod).never_preempts = never_preempts);
+            pods.extend(own);
         }
         pods.iter_mut()
             .for_each(|pod| Arc::make_mut(pod).name += &format!("-{wave}"));
@@ -219,6 +226,12 @@ impl Generator {
             ..app("agent", 200, 100)
         };
         snapshot.daemon_sets.push(daemon(agent));
+        if snapshot.settings.priority_cutoff.is_some() && self.one_in(2) {
+            snapshot.daemon_sets.push(daemon(PodSpec {
+                priority: -3,
+                ..app("placeholder", 1500, 2000)
+            }));
+        }
         snapshot
             .unavailable_offerings
             .extend(self.few(4, |generator| UnavailableOffering {
