@@ -150,13 +150,10 @@ impl<'a> Claimant<'a> {
             Ok(request) => Ok((entry, request)),
             Err(problem) => Err(format!("its resource claim {} {problem}", entry.name())),
         };
-        let mut mounts: Vec<_> = pod.volume_claims.iter().unique().map(mount).try_collect()?;
-        // A free volume is chosen to suit the pod's other volumes, so those come first.
-        mounts.sort_by_key(|(_, mount)| mount.needs_free_volume());
         Ok(Self {
             index,
             pod,
-            mounts,
+            mounts: pod.volume_claims.iter().unique().map(mount).try_collect()?,
             devices: pod.resource_claims.iter().map(request).try_collect()?,
         })
     }
@@ -240,13 +237,16 @@ impl<'a> PendingClaims<'a> {
     }
 }
 
+/// Pods with the same spec and the same needs can run on the same nodes.
+type PodKind<'a> = (*const PodSpec, ClaimNeeds<'a>);
+
 /// Finds the needs of one pod after another.
 struct Resolver<'n, 'a> {
     /// How many pending pods want each thing.
     users: std::collections::HashMap<Shared<'a>, usize>,
     holders: Holders<'a>,
-    /// The things that have a leader, with the spec that it leads if each spec has its own.
-    leaders: FxHashSet<(Shared<'a>, Option<*const PodSpec>)>,
+    /// The things that have a leader, with the kind of pod that it leads if each has its own.
+    leaders: FxHashSet<(Shared<'a>, Option<PodKind<'a>>)>,
     reaches: Reaches<'a>,
     free_volumes: FreeVolumes<'n, 'a>,
     capacities: Capacities<'n, 'a>,
@@ -257,7 +257,19 @@ impl<'a> Resolver<'_, 'a> {
     fn needs_of(&mut self, claimant: &Claimant<'a>) -> ClaimNeeds<'a> {
         let mut needs = ClaimNeeds::default();
         let pod = claimant.pod;
-        for &(name, mount) in &claimant.mounts {
+        for (_, mount) in &claimant.mounts {
+            needs.require(&mount.volume.node_terms);
+        }
+        // Whether the pod leads the others with a claim depends on all its other needs.
+        let needs_leader = |(name, mount): &(&'a str, Mount)| {
+            let shared = Shared::VolumeClaim(&pod.namespace, name);
+            mount.sharing == Sharing::OneNode
+                && self.users[&shared] > 1
+                && self.holders[&shared].is_empty()
+        };
+        let (led, others): (Vec<_>, Vec<_>) =
+            claimant.mounts.iter().copied().partition(needs_leader);
+        for (name, mount) in others {
             self.add_volume(claimant, name, mount, &mut needs);
         }
         for disk in &pod.inline_disks {
@@ -282,6 +294,9 @@ impl<'a> Resolver<'_, 'a> {
                     .add(pod, request, &mut self.reaches, &mut needs);
             }
         }
+        for (name, mount) in led {
+            self.add_volume(claimant, name, mount, &mut needs);
+        }
         needs
     }
 
@@ -294,7 +309,6 @@ impl<'a> Resolver<'_, 'a> {
     ) {
         let pod = claimant.pod;
         let shared = Shared::VolumeClaim(&pod.namespace, name);
-        needs.require(&mount.volume.node_terms);
         if let (None, Some(node)) = (&mount.claim.volume_name, &mount.claim.selected_node) {
             let why = format!("the volume of its claim {name} is being made for node {node}");
             needs.reaches.push(self.reaches.only([node.as_str()], why));
@@ -309,8 +323,8 @@ impl<'a> Resolver<'_, 'a> {
                 );
             }
             Sharing::OneNode => {
-                // With a leader for each spec, one that fits nowhere holds up no other. That counts
-                // an attachment too often, which is harmless, but would take too many free volumes.
+                // With a leader for each kind of pod, one that fits nowhere holds up no other. That
+                // counts an attachment too often, and would also take too many free volumes.
                 let spec = (!mount.needs_free_volume()).then_some(Arc::as_ptr(&pod.spec));
                 if !self.keep_on_one_node(shared, spec, needs) {
                     return;
@@ -368,7 +382,9 @@ impl<'a> Resolver<'_, 'a> {
         if self.users[&shared] == 1 {
             return true;
         }
-        let leads = self.leaders.insert((shared, spec));
+        let leads = self
+            .leaders
+            .insert((shared, spec.map(|spec| (spec, needs.clone()))));
         needs.ties.push(Tie {
             shared,
             scope: TieScope::Node,

@@ -256,6 +256,20 @@ fn pods_that_share_a_disk_get_one_node_and_one_attachment() {
 }
 
 #[test]
+fn a_replica_that_cannot_run_does_not_keep_the_others_from_their_shared_disk() {
+    for stranded in 0..3 {
+        let mut cluster = Cluster::new(&["m5"]);
+        cluster.bound("data", ReadWriteOnce).node_terms = vec![only(keys::ZONE, ZONES[0])];
+        cluster.bound("far", ReadWriteOnce).node_terms = vec![only(keys::ZONE, ZONES[1])];
+        cluster.0.pending = mounting(small("web", 3), "data");
+        Arc::make_mut(&mut cluster.0.pending[stranded])
+            .volume_claims
+            .push("far".into());
+        assert_left(&plan(&cluster.0), 1, "the pod's volume needs");
+    }
+}
+
+#[test]
 fn a_shared_disk_does_not_keep_its_pods_from_following_others() {
     let mut cluster = Cluster::new(&["m5"]);
     cluster.bound("data", ReadWriteOnce);
