@@ -1,6 +1,8 @@
 //! Well-known names of labels, annotations, taints, finalizers and resources.
 
 pub const HOSTNAME: &str = "kubernetes.io/hostname";
+/// The key of a requirement on a node's name, which can differ from its hostname. It is no label.
+pub const NODE_NAME: &str = "metadata.name";
 pub const ARCH: &str = "kubernetes.io/arch";
 pub const OS: &str = "kubernetes.io/os";
 pub const ZONE: &str = "topology.kubernetes.io/zone";
@@ -80,6 +82,11 @@ pub fn canonical(key: &str) -> &str {
         "failure-domain.beta.kubernetes.io/region" => REGION,
         other => other,
     }
+}
+
+/// Whether the key is the hostname or the name, which both single out one node.
+pub fn names_node(key: &str) -> bool {
+    key == HOSTNAME || key == NODE_NAME
 }
 
 /// Whether the instance decides this label's value. A NodePool's requirement on any other key gives

@@ -100,7 +100,7 @@ pub struct PodSpec {
     /// The `nodeSelector`, together with the operating system that `spec.os` names.
     pub node_selector: Selector,
     /// The terms of required node affinity, of which one must hold if there are any. A
-    /// `matchFields` becomes a requirement on the hostname label.
+    /// `matchFields` becomes a requirement on [`crate::keys::NODE_NAME`].
     pub node_terms: Vec<Selector>,
     pub preferred_node_terms: Vec<Weighted<Selector>>,
     pub tolerations: Vec<Toleration>,

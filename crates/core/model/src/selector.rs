@@ -93,8 +93,14 @@ impl Requirement {
         }
     }
 
+    /// Labels do not say what a node is called, so its hostname stands in for its name.
     pub fn matches(&self, labels: &Labels) -> bool {
-        self.accepts(labels.get(&self.key).map(String::as_str))
+        let hostname = || {
+            labels
+                .get(crate::keys::HOSTNAME)
+                .filter(|_| self.key == crate::keys::NODE_NAME)
+        };
+        self.accepts(labels.get(&self.key).or_else(hostname).map(String::as_str))
     }
 }
 

@@ -75,7 +75,7 @@ impl<'a> NodeView<'a> {
             Origin::StateNode(state_node) => state_node.labels.get(key).map(String::as_str),
             Origin::LaunchOption(launch) => launch.label(key),
         };
-        own.or_else(|| (key == keys::HOSTNAME).then_some(self.name))
+        own.or_else(|| keys::names_node(key).then_some(self.name))
     }
 
     /// Returns the node's topology domain for a key. Its name is always its domain for the

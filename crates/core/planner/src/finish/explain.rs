@@ -223,8 +223,8 @@ impl OfferFilter<'_, '_, '_> {
             .sorted()
             .collect_vec();
         let has = match values.len() {
+            _ if keys::names_node(&requirement.key) => "no such node has room".to_owned(),
             0 => "its nodes lack that label".to_owned(),
-            _ if requirement.key == keys::HOSTNAME => "no such node has room".to_owned(),
             1..=6 => format!("it offers {}", values.join(", ")),
             count => format!("none of the {count} values that it offers fits"),
         };

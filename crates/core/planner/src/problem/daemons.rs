@@ -27,14 +27,15 @@ impl DaemonPlacement<'_> {
     /// Returns the topology keys wider than a node on which a required anti-affinity parts its pods
     /// from this pod. Wherever such a key has a value, the two cannot share a node either.
     pub fn keys_parting_from(&self, topology: &Topology, pod: TopologyPod) -> Vec<usize> {
-        let own = self
-            .rules
-            .iter()
-            .filter(|rule| pod.member_of.contains(&rule.group));
+        let counts = |rule: &TopologyRule, member_of: &[usize]| {
+            let (counted, exempt) = topology.counted_and_exempt(rule.group);
+            member_of.contains(&counted) && exempt.is_none_or(|exempt| !member_of.contains(&exempt))
+        };
+        let own = self.rules.iter().filter(|rule| counts(rule, pod.member_of));
         let of_pod = pod
             .rules
             .iter()
-            .filter(|rule| self.member_of.contains(&rule.group));
+            .filter(|rule| counts(rule, &self.member_of));
         own.chain(of_pod)
             .filter(|rule| rule.required && rule.kind == RuleKind::AntiAffinity)
             .filter_map(|rule| topology.groups[rule.group].topology_key())

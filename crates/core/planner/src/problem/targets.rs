@@ -129,7 +129,7 @@ impl<'a> PlacementTargets<'a> {
                 .labels
                 .get(key)
                 .map(String::as_str)
-                .or((key == keys::HOSTNAME).then_some(&state_node.name))
+                .or(keys::names_node(key).then_some(&state_node.name))
         });
         let mut seen = Numbering::default();
         let mut of_target = Vec::with_capacity(self.len());

@@ -1,5 +1,6 @@
 //! Scheduling rules: a plan is legal, places every pod that can be placed, and honours preferences.
 
+mod corners;
 mod rearranging;
 
 use std::sync::Arc;

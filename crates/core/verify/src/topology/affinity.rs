@@ -41,6 +41,13 @@ pub(super) fn check(index: &PodIndex, violations: &mut Vec<Violation>) {
             AffinityGroup::new(index, own_namespace, terms, &owners)
         })
         .collect();
+    // Going first is ruled out by any matching pod that went before. So the pods that the fewest
+    // groups select get their turn first.
+    let mut selecting = vec![0; index.replica_groups.len()];
+    for id in groups.iter().flat_map(|group| &group.matching) {
+        selecting[*id] += 1;
+    }
+    groups.sort_by_cached_key(|group| group.waiting.iter().map(|(id, _)| selecting[*id]).min());
     let mut bound = FxHashSet::default();
     let mut bound_first = FxHashSet::default();
     loop {

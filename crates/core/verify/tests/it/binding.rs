@@ -1,6 +1,6 @@
 //! Bindings that are checked one after another against the nodes that exist.
 
-use joiner_verify::{BindingChecker, check_binding};
+use joiner_verify::{BindingChecker, BindingRound, check_binding};
 
 use super::*;
 
@@ -90,4 +90,21 @@ fn room_is_taken_by_bound_pods_and_not_by_nominated_ones() {
         check_binding(&case.snapshot, "a", &huge[0])[0].to_string(),
         "a: cpu is over what the node has by 500m"
     );
+}
+
+#[test]
+fn a_round_binds_a_pod_before_those_that_its_spread_counts_and_after_those_that_it_follows() {
+    let (web, cache) = (plain("web"), plain("cache"));
+    let wary = spec("wary", |spec| spec.spread.push(spread("web", keys::ZONE)));
+    let near = spec("near", |spec| spec.affinity.push(term("cache", keys::ZONE)));
+    let mut case = two_state_nodes();
+    let pods = case.pods(&[&near, &web, &web, &wary, &cache], None);
+    let planned: Vec<_> = pods.into_iter().map(|pod| ("a".to_owned(), pod)).collect();
+    let round = BindingRound::of(&case.snapshot, &planned);
+    let order: Vec<_> = round
+        .bound
+        .iter()
+        .map(|(_, pod)| pod.spec.labels["app"].as_str())
+        .collect();
+    assert_eq!(order, ["wary", "web", "web", "cache", "near"]);
 }

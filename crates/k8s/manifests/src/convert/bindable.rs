@@ -122,7 +122,7 @@ const NODE_SELECTOR: FieldTable = FieldTable {
     tested: &[("nodeSelectorTerms", |it| NODE_TERM.allows(it))],
 };
 
-/// `matchFields` is left out. Joiner takes a node's name for its hostname, and the two can differ.
+/// `matchFields` is left out. No new node has a name that a pod could ask for.
 const NODE_TERM: FieldTable = FieldTable {
     safe: "",
     tested: &[("matchExpressions", |it| NODE_REQUIREMENT.allows(it))],

@@ -233,7 +233,7 @@ pub fn pod(mut source: ObjectReader) -> Result<Converted> {
         draft
             .spec
             .node_terms
-            .retain(|term| !term.0.iter().all(|rule| rule.key == keys::HOSTNAME));
+            .retain(|term| !term.0.iter().all(|rule| keys::names_node(&rule.key)));
     }
     Ok(Converted::Pod(Box::new(PodDraft { pod, owner, draft })))
 }

@@ -84,7 +84,7 @@ fn node_term(term: core::NodeSelectorTerm) -> Result<Selector> {
     })?;
     // The node's name is the only field that can be matched.
     all.extend(each("matchFields", term.match_fields, |field| {
-        requirement(keys::HOSTNAME, &field.operator, field.values)
+        requirement(keys::NODE_NAME, &field.operator, field.values)
     })?);
     Ok(if all.is_empty() {
         Selector::nothing()

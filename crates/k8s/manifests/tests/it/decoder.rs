@@ -235,3 +235,18 @@ fn each_kind_of_record_has_one_resource() {
         }
     }
 }
+
+#[test]
+fn a_field_names_the_node_and_an_empty_spread_selector_counts_no_pod() {
+    let spec = format!(
+        "{CONTAINERS}, affinity: {{nodeAffinity: {{requiredDuringSchedulingIgnoredDuringExecution: \
+         {{nodeSelectorTerms: [{{matchFields: [{{key: metadata.name, operator: In, values: \
+         [a]}}]}}]}}}}}}, topologySpreadConstraints: [{{topologyKey: zone, maxSkew: 1, \
+         whenUnsatisfiable: DoNotSchedule, labelSelector: {{}}}}]"
+    );
+    let Object::Pod(pod) = apply(&mut Decoder::default(), &pod("web", &spec)).remove(0) else {
+        panic!()
+    };
+    assert_eq!(pod.spec.node_terms[0].to_string(), "metadata.name In [a]");
+    assert!(!pod.spec.spread[0].selector.matches(&pod.spec.labels));
+}

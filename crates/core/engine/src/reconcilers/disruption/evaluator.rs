@@ -124,7 +124,7 @@ fn pinned_to(pod: &Pod) -> Option<&str> {
         .chain([&pod.spec.node_selector])
         .flat_map(|term| &term.0);
     requirements.find_map(|requirement| match &requirement.values[..] {
-        [node] if requirement.key == keys::HOSTNAME && requirement.accepts(Some(node)) => {
+        [node] if keys::names_node(&requirement.key) && requirement.accepts(Some(node)) => {
             Some(node.as_str())
         }
         _ => None,

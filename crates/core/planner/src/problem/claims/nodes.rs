@@ -74,7 +74,7 @@ pub fn pods_on(node: &StateNode) -> impl Iterator<Item = &Pod> {
 }
 
 pub fn label<'n>(node: &'n StateNode, key: &str) -> Option<&'n str> {
-    let fallback = (key == keys::HOSTNAME).then_some(&node.name);
+    let fallback = keys::names_node(key).then_some(&node.name);
     node.labels.get(key).or(fallback).map(String::as_str)
 }
 

@@ -4,7 +4,7 @@ use joiner_model::*;
 
 use crate::support::*;
 
-fn in_zones(zones: &[&str]) -> PoolSupply {
+pub fn in_zones(zones: &[&str]) -> PoolSupply {
     pool(
         "default",
         [one_of(keys::ZONE, zones), one_of(FAMILY, &["c6a", "m5"])],
@@ -18,7 +18,7 @@ fn in_zone(spec: PodSpec, zone: &str) -> PodSpec {
     }
 }
 
-fn avoiding(spec: PodSpec, other: &str) -> PodSpec {
+pub fn avoiding(spec: PodSpec, other: &str) -> PodSpec {
     PodSpec {
         anti_affinity: vec![term(keys::ZONE, other)],
         ..spec
@@ -84,40 +84,4 @@ fn the_last_node_of_a_limit_goes_where_it_serves_every_pod() {
         (plan.unplaced.len(), plan.nodes[0].offering.zone.as_str()),
         (0, ZONES[2])
     );
-}
-
-#[test]
-fn a_pool_whose_requirements_contradict_each_other_adds_no_zone_to_a_spread() {
-    let contradictory = [
-        one_of("rack", &["1"]),
-        Requirement::new("rack", Operator::NotIn, ["1"]),
-    ];
-    let pools = [in_zones(&ZONES[..1]), pool("empty", contradictory)];
-    let web = PodSpec {
-        spread: vec![spread(keys::ZONE, "web")],
-        ..app("web", 100, 128)
-    };
-    assert_eq!(plan(&snapshot(pools, [replicas(3, web)])).unplaced, []);
-}
-
-#[test]
-fn no_node_is_bought_whose_own_daemon_repels_the_pod_from_its_zone() {
-    let shy = avoiding(app("web", 100, 128), "agent");
-    let repelling = avoiding(app("agent", 100, 128), "web");
-    for (pod, agent) in [
-        (shy, app("agent", 100, 128)),
-        (app("web", 100, 128), repelling),
-    ] {
-        let mut snapshot = snapshot([in_zones(&ZONES)], [replicas(1, pod)]);
-        snapshot.daemon_sets.push(DaemonSet {
-            namespace: "default".into(),
-            ..daemon(agent)
-        });
-        let plan = plan(&snapshot);
-        let (count, reason) = left(&plan);
-        assert!(
-            count == 1 && reason.contains("anti-affinity keeps the two apart"),
-            "{reason}"
-        );
-    }
 }
