@@ -15,7 +15,7 @@ pub const ZONES: [&str; 3] = ["us-east-1a", "us-east-1b", "us-east-1c"];
 pub const RACK: &str = "example.com/rack";
 pub const TOPOLOGY_KEYS: [&str; 4] = [keys::HOSTNAME, keys::ZONE, keys::CAPACITY_TYPE, RACK];
 /// The key of a requirement that is written as `matchFields`.
-pub const NODE_NAME: &str = "metadata.name";
+pub const NODE_NAME: &str = keys::NODE_NAME;
 pub const EBS_ZONE: &str = "topology.ebs.csi.aws.com/zone";
 pub const BETA_ZONE: &str = "failure-domain.beta.kubernetes.io/zone";
 /// A CSI driver that publishes CSIStorageCapacity objects.

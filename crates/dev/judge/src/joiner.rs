@@ -85,7 +85,7 @@ impl Decisions {
                 .iter()
                 .find(|it| it.name == *name)
                 .expect("a type of the catalogue");
-            launched.nodes.push(pool.launch(
+            launched.add_launched(pool.launch(
                 &node.name,
                 instance_type,
                 &node.offering,

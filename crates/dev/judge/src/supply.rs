@@ -4,7 +4,9 @@ use std::sync::{Arc, LazyLock};
 
 use joiner_model::{Catalog, CatalogEntry, InstanceType, Labels, Offering, keys};
 
-use crate::case::{Amounts, Case, NVIDIA_DEVICES, Node, Pool, RACK, ZONES};
+use crate::case::{
+    Amounts, Case, NVIDIA_DEVICES, Node, Operator, Pool, RACK, Requirement, Volume, ZONES,
+};
 
 pub const TYPES: [&str; 4] = ["c6a.large", "m6a.xlarge", "m6g.xlarge", "g5.xlarge"];
 
@@ -108,6 +110,30 @@ impl Case {
         self.pools
             .iter()
             .find(|pool| node.label(keys::NODE_POOL) == Some(&pool.name))
+    }
+
+    /// Adds a node that was launched. If another node of its pool has free local volumes, it brings
+    /// one too, as Joiner expects of a local provisioner.
+    pub fn add_launched(&mut self, node: Node) {
+        let siblings = || {
+            self.nodes
+                .iter()
+                .filter(|it| it.label(keys::NODE_POOL) == node.label(keys::NODE_POOL))
+        };
+        let local = self.volumes.iter().filter(|it| {
+            !it.class.is_empty() && siblings().any(|node| node.meets_any(&it.node_terms))
+        });
+        let volume = local.max_by_key(|it| it.gibibytes).map(|largest| Volume {
+            name: format!("{}-local", node.name),
+            node_terms: vec![vec![Requirement::new(
+                keys::HOSTNAME,
+                Operator::In,
+                &[&node.name],
+            )]],
+            ..largest.clone()
+        });
+        self.volumes.extend(volume);
+        self.nodes.push(node);
     }
 
     /// Returns every node that the pools' requirements allow, each under the same name.

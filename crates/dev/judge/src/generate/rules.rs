@@ -59,11 +59,37 @@ impl Generator {
                 template.anti_affinity = self.few(|it| it.pod_term(app));
             }
         }
+        self.spare_daemon(&mut template);
         if self.uses(Plugin::DynamicResources) {
             let class = self.pick(&[NVIDIA_DEVICES, NVIDIA_DEVICES, FOREIGN_DEVICES]);
             template.devices = Some((class.to_owned(), self.pick(&[1, 1, 1, 2])));
         }
         template
+    }
+
+    /// Plans count a DaemonSet's future pods only on their own node, and for no spread, as
+    /// `docs/packing.md` says. So no rule selects them for which more would matter.
+    fn spare_daemon(&self, template: &mut Template) {
+        let Some(daemon) = self.case.daemons.first() else {
+            return;
+        };
+        let is_wide = |term: &&mut PodTerm| term.key != keys::HOSTNAME;
+        let runs_on_some = !daemon.template.node_terms.is_empty();
+        let anti_affinity = template.anti_affinity.iter_mut().filter(|_| runs_on_some);
+        let terms = template
+            .affinity
+            .iter_mut()
+            .chain(anti_affinity)
+            .filter(is_wide);
+        let spreads = template
+            .spreads
+            .iter_mut()
+            .map(|spread| &mut spread.selector);
+        for selector in terms.map(|term| &mut term.selector).chain(spreads) {
+            selector
+                .requirements
+                .push(Requirement::new("app", Operator::NotIn, &[DAEMON]));
+        }
     }
 
     fn add_requests(&mut self, template: &mut Template) {

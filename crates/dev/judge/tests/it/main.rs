@@ -1,3 +1,4 @@
 //! Tests on the real API server and kube-scheduler.
 
 mod planted;
+mod random;
