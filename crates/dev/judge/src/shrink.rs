@@ -87,8 +87,8 @@ fn remove(value: &mut Value, pointer: &str) -> Option<()> {
             .filter(|at| *at < items.len())
             .map(|at| drop(items.remove(at))),
         Value::Object(fields) => match fields.get_mut(&name)? {
-            Value::Null | Value::Bool(false) => None,
-            Value::Bool(flag) => Some(*flag = false),
+            Value::Null => None,
+            Value::Bool(flag) => std::mem::take(flag).then_some(()),
             _ => fields.shift_remove(&name).map(drop),
         },
         _ => None,
