@@ -33,9 +33,13 @@ pub(crate) use self::index::{
     Changes, InstanceTypes, PodShape, awaits_daemon, blocks_daemon, has_lasting_cordon,
     in_shifted_zone, is_foreign, is_tainted, needs_landing, pool_usage, zone_offering,
 };
+pub(crate) use self::index::{
+    FutileLaunch, Trial, WorkloadKey, awaits_taint, has_missed_initialization, restore_preferences,
+};
 pub use self::index::{
     Index, StateNodeId, daemon_runs_on, is_initialized, is_landing, is_ready, preflight_subject,
 };
+pub(crate) use self::writes::ClaimCreation;
 use self::writes::WriteQueue;
 use crate::conditions::condition;
 use crate::dry_run::{RunMode, SideEffect};
@@ -58,6 +62,7 @@ pub(crate) struct Cache {
     /// For each kind that is being relisted, this has the objects that are known to exist.
     relists: BTreeMap<Kind, FxHashSet<ObjectKey>>,
     removed_nodes: Vec<String>,
+    claim_creations: Vec<ClaimCreation>,
     /// The API server has refused to cordon these nodes, and is not asked again until this time.
     refused_cordons: BTreeMap<String, Timestamp>,
 }
@@ -96,6 +101,7 @@ impl Cache {
             tombstones: FxHashMap::default(),
             relists: BTreeMap::new(),
             removed_nodes: Vec::new(),
+            claim_creations: Vec::new(),
             refused_cordons: BTreeMap::new(),
         }
     }

@@ -11,6 +11,7 @@
 //! |---|---|
 //! | `engine` | The step, which routes each event to whoever waits for it |
 //! | `reconcilers` | The rules, one module for each of Karpenter's controllers, and the list that orders them |
+//! | `futile_launches` | What follows a launch that did not help its pods |
 //! | `node_claims`, `reconciler`, `metrics` | Creating and deleting NodeClaims; the reconcilers' trait; gauges |
 //! | `context` | The parts that every reconciler works with |
 //! | `drain`, `breaker`, `signals` | Evicting pods; distrusting a suspect view; what reconcilers tell each other |
@@ -29,6 +30,7 @@ mod decision_reason;
 mod drain;
 mod dry_run;
 mod engine;
+mod futile_launches;
 mod interface;
 mod interruption_record;
 mod join_timeout;

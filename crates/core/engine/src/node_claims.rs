@@ -6,11 +6,11 @@ use std::sync::Arc;
 use joiner_model::annotations::{LAUNCH_ATTEMPT, PLANNED_PODS};
 use joiner_model::metrics::{Counter, NodeClaimsCreated, NodeClaimsDisrupted};
 use joiner_model::{
-    Labels, MetaPatch, NodeClaim, NodePool, NodeTemplate, ObjectKey, Operator, Patch, Placement,
-    PlannedNode, Requirement, Timestamp, keys,
+    Labels, MetaPatch, Node, NodeClaim, NodePool, NodeTemplate, ObjectKey, Operator, Patch,
+    Placement, PlannedNode, Requirement, Timestamp, keys,
 };
 
-use crate::cache::{PodShape, StateNodeId};
+use crate::cache::{Index, PodShape, StateNodeId, Trial};
 use crate::context::Context;
 use crate::decision_reason::DecisionReason;
 use crate::dry_run::SideEffect;
@@ -52,7 +52,7 @@ pub(crate) fn create(
         .iter()
         .filter_map(|node| {
             let pool = cx.cache.pool(&node.pool)?;
-            Some((node, pool.clone(), claim_for(cx, pool, node)))
+            Some((node, pool.clone(), claim_for(cx, pool, node, reason)))
         })
         .collect();
     let attempts = new_attempts(cx, &Vec::from_iter(planned.iter().map(|(.., claim)| claim)));
@@ -181,6 +181,29 @@ pub(crate) fn set_deadline(cx: &mut Context, claim: &NodeClaim, deadline: Timest
 /// its NodePool.
 pub(crate) fn give_up(cx: &mut Context, claim: &NodeClaim, reason: DecisionReason, why: &str) {
     report_registration(cx, claim, false);
+    discard(cx, claim, reason, why);
+}
+
+/// Returns whether a NodeClaim can be deleted without harm: no pod runs on its node or waits for it,
+/// and nobody has asked that it stay.
+pub(crate) fn is_unused(index: &Index, claim: &NodeClaim) -> bool {
+    let is_protected = |annotations: &Labels| {
+        annotations
+            .get(keys::DO_NOT_DISRUPT)
+            .is_some_and(|value| value == "true")
+    };
+    let is_in_use = |node: &Arc<Node>| {
+        is_protected(&node.annotations) || index.pods_on(&node.name).any(|pod| pod.is_movable())
+    };
+    let id = StateNodeId::Claim(claim.name.clone());
+    claim.deleted.is_none()
+        && !is_protected(&claim.annotations)
+        && index.nominated_pods(&id).next().is_none()
+        && !index.node_of(claim).is_some_and(is_in_use)
+}
+
+/// Deletes a NodeClaim that is of no use, and reports why.
+pub(crate) fn discard(cx: &mut Context, claim: &NodeClaim, reason: DecisionReason, why: &str) {
     terminate(cx, &claim.name, reason, None);
     let message = format!("delete {}: {why}", claim.name);
     cx.outbox.decide(Decision {
@@ -205,7 +228,12 @@ pub(crate) fn report_registration(cx: &mut Context, claim: &NodeClaim, succeeded
 }
 
 /// Returns a NodeClaim that still needs its name and its launch attempt.
-fn claim_for(cx: &Context, pool: &NodePool, node: &PlannedNode) -> NodeClaim {
+fn claim_for(
+    cx: &Context,
+    pool: &NodePool,
+    node: &PlannedNode,
+    reason: DecisionReason,
+) -> NodeClaim {
     let mut annotations = pool.template.annotations.clone();
     annotations.extend(crate::static_drift::claim_annotations(&cx.cache, pool));
     annotations.insert(
@@ -213,6 +241,8 @@ fn claim_for(cx: &Context, pool: &NodePool, node: &PlannedNode) -> NodeClaim {
         node.min_values_relaxed.to_string(),
     );
     annotations.extend([PLANNED_PODS.entry(PodShape::encode_counts(&node.pods))]);
+    let replaces = reason != DecisionReason::Provisioned;
+    annotations.extend(Trial::annotation(&cx.cache, &node.pods, replaces));
     if node.offering.price_overlaid {
         annotations.insert(keys::PRICE_OVERLAY_APPLIED.to_owned(), "true".to_owned());
     }

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `interruption` | Acts on notices from AWS, such as spot interruptions |
 //! | `garbage_collection` | Refreshes the catalogue, and removes leaked instances and NodeClaims |
+//! | `launch_guard` | Checks that each launch helps its pods, and backs off those that do not |
 //! | `provisioning` | Batches pending pods, has them planned, and creates NodeClaims |
 //! | `nodeclass` | Resolves EC2NodeClasses and writes their status |
 //! | `join_failure` | Says why a node did not join, and backs off its EC2NodeClass |
@@ -17,6 +18,7 @@ pub mod disruption;
 mod garbage_collection;
 mod interruption;
 pub mod join_failure;
+mod launch_guard;
 mod nodeclaim;
 mod nodeclass;
 mod nodepool;
@@ -49,6 +51,8 @@ pub(crate) fn all(config: &Config, mode: RunMode) -> Vec<Entry> {
         // Nominations are restored before anything is planned, or their pods would get a second
         // node.
         entry(binding::NominationRestorer::default(), true),
+        // A node is compared with its plan before its pods are planned again, bound or evicted.
+        entry(launch_guard::LaunchGuard::default(), may_write),
         // Provisioning runs before `nodeclaim`, so that a drain learns of the plan that it has to
         // wait for.
         entry(provisioning::Provisioner::default(), true),

@@ -26,6 +26,8 @@ pub(crate) struct Signals {
     /// `join_failure` writes the deleted NodeClaims that it is still diagnosing here. `nodeclaim`
     /// leaves their instances running.
     pub awaiting_diagnosis: NameSet,
+    /// `disruption` writes this, and `launch_guard` takes it.
+    pub crowded_daemons: Mailbox<CrowdedDaemon>,
 }
 
 /// Whether instance types and prices are good enough to plan with.
@@ -64,6 +66,13 @@ pub(crate) struct InsufficientCapacity;
 pub(crate) struct Registration {
     pub pool: String,
     pub succeeded: bool,
+}
+
+/// A DaemonSet's pod finds no room on a NodeClaim's node, which is therefore to be replaced.
+#[derive(Debug, Clone)]
+pub(crate) struct CrowdedDaemon {
+    pub claim: String,
+    pub pod: Arc<Pod>,
 }
 
 /// A signal that holds the last value that was published.

@@ -52,6 +52,15 @@ pub const RECENT_DISRUPTIONS: VersionedAnnotation = VersionedAnnotation {
 pub const RECENT_MOVES: VersionedAnnotation = VersionedAnnotation {
     key: "joiner.sh/recent-moves",
 };
+/// On a NodeClaim, the workloads that it was launched for, as JSON, until it is known whether the
+/// launch helped them.
+pub const LAUNCHED_FOR: VersionedAnnotation = VersionedAnnotation {
+    key: "joiner.sh/launched-for",
+};
+/// On a NodePool, the launches that did not help their pods and what was learned from them, as JSON.
+pub const FUTILE_LAUNCHES: VersionedAnnotation = VersionedAnnotation {
+    key: "joiner.sh/futile-launches",
+};
 /// On an EC2NodeClass, a [`Backoff`](crate::join::Backoff) as JSON.
 pub const BACKOFF: VersionedAnnotation = VersionedAnnotation {
     key: "joiner.sh/backoff",

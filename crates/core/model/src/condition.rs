@@ -65,6 +65,9 @@ stored_names! {
         /// The NodeClaim's Node did not join, for the cause in the reason. It is Unknown while the
         /// Node is only late.
         JoinFailed,
+        /// The NodeClaim's Node can take the pods that it was launched for. It is Unknown while an
+        /// undeclared taint is waited out, False once the launch is futile, and otherwise absent.
+        PodsAccepted,
         /// The NodeClaim no longer matches its NodePool or EC2NodeClass. The reason is a
         /// [`DriftReason`].
         Drifted,
@@ -86,6 +89,9 @@ stored_names! {
         NodeClassReady,
         /// The NodePool's recent NodeClaims have registered.
         NodeRegistrationHealthy,
+        /// No launch from the NodePool has been futile within the last hour. It is absent until one
+        /// has been, and `Ready` does not depend on it.
+        LaunchesEffective,
         /// The interruption queue can be read. Only a NodePool that needs the queue has this
         /// condition.
         InterruptionsHandled,

@@ -29,8 +29,8 @@ pub struct Pod {
     pub partly_read: bool,
     /// Whether kube-scheduler has tried it and found no node.
     pub unschedulable: bool,
-    /// Whether kube-scheduler is preempting other pods for it.
-    pub nominated: bool,
+    /// Its `nominatedNodeName`, which is the node where kube-scheduler is preempting other pods for it.
+    pub nominated_node: Option<String>,
     /// Whether its `preemptionPolicy` is `Never`.
     pub never_preempts: bool,
     /// Whether only its scheduler may bind it, because it sets a field that Joiner does not judge as

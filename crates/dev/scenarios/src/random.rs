@@ -7,6 +7,7 @@
 mod claims;
 mod cluster;
 mod faults;
+mod surprises;
 
 use std::collections::BTreeSet;
 
@@ -21,7 +22,9 @@ pub fn check(seed: u64) -> (Sim, Result<(), String>) {
     let mut sim = Sim::selling(&claims::families(seed), seed);
     let mut scenario = cluster::Scenario::set_up(&mut sim);
     claims::add_workloads(&mut sim, &mut scenario, seed);
+    surprises::inject(&mut sim, &scenario, seed);
     faults::inject(&mut sim, &mut scenario);
+    surprises::recover(&mut sim);
     faults::recover(&mut sim, &mut scenario);
     let result = check_invariants(&mut sim, &scenario);
     (sim, result)

@@ -296,7 +296,8 @@
   stage: readiness
   title: A startup taint is never removed
   fix: >-
-    Repair the DaemonSet that should remove it, or take it out of the NodePool's startupTaints.
+    Repair the DaemonSet that should remove it, or take it out of the NodePool's startupTaints. The taint
+    node.cloudprovider.kubernetes.io/uninitialized is the cloud controller manager's to remove.
 
 - id: R6
   stage: readiness

@@ -224,6 +224,7 @@ failures:
   - {causes: [R6], has: [resourcenotregistered | was requested but not registered], until: [initialized]}
   - {causes: [R5], has: [startuptaintsexist], until: [initialized]}
   - {causes: [R5], has: [startuptaint, still exists], until: [initialized]}
+  - {causes: [R5], has: [knownephemeraltaintsexist], not: [node.kubernetes.io/not-ready | node.kubernetes.io/unreachable], until: [initialized]}
   - {causes: [R1], has: ['panic: | initialization failure | failed to wait for ipam', $cni | ipam], likely: true}
   - {causes: [R1], has: [retrying waiting for ipam], last: 3, rank: symptom}
   - causes: [R1]

@@ -1,7 +1,7 @@
 //! The plan for a whole cluster, which `plan`, `explain` and `diff` all start from.
 
 use joiner_engine::{Index, VerifiedPlan};
-use joiner_model::{Plan, Snapshot};
+use joiner_model::{Plan, Snapshot, Unplaced};
 
 use crate::static_nodes::StaticNodes;
 
@@ -9,6 +9,8 @@ use crate::static_nodes::StaticNodes;
 /// missing replicas of its static NodePools.
 pub struct ClusterDemand {
     pub snapshot: Snapshot,
+    /// These pods get no node for now, because of their futile launches.
+    held: Vec<Unplaced>,
     static_nodes: StaticNodes,
 }
 
@@ -21,6 +23,7 @@ impl ClusterDemand {
             .pending
             .extend(joiner_engine::disruption::buffer_pods(index));
         Self {
+            held: index.hold_back(&mut snapshot.pending),
             snapshot,
             static_nodes,
         }
@@ -33,6 +36,7 @@ impl ClusterDemand {
     pub fn packed_by(&self, pack: impl FnOnce(&Snapshot) -> Plan) -> VerifiedPlan {
         let mut verified = VerifiedPlan::packed_by(&self.snapshot, pack);
         self.static_nodes.clone().add_to(&mut verified.plan);
+        verified.plan.unplaced.extend_from_slice(&self.held);
         verified
     }
 }

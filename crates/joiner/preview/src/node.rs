@@ -79,6 +79,13 @@ pub fn explain_node(index: &Index, now: Timestamp, name: &str) -> Option<NodeRep
                 "stays, as it has no NodeClaim, and Joiner removes no other nodes".to_owned()
         }
     }
+    let trouble = claim.and_then(|claim| claim.status.conditions.get(ConditionType::PodsAccepted));
+    report
+        .warnings
+        .extend(trouble.map(|condition| match condition.status {
+            None => condition.message.clone(),
+            Some(_) => format!("Its launch did not help its pods: {}", condition.message),
+        }));
     Some(report)
 }
 

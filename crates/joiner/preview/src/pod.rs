@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use joiner_engine::{Index, StateNodeId};
-use joiner_model::{NodePhase, Phase, Pod, Snapshot};
+use joiner_model::{ConditionType, NodePhase, Phase, Pod, Snapshot};
 use joiner_verify::{BindingChecker, Rule};
 use serde::Serialize;
 
@@ -83,6 +83,10 @@ pub fn explain_pod(index: &mut Index, pod: &Arc<Pod>) -> PodReport {
             )
         }
     };
+    let summary = match state {
+        PodState::FitsNode => summary,
+        _ => with_launch_trouble(index, pod, summary),
+    };
     let refused_by = if state == PodState::FitsNode {
         BTreeMap::new()
     } else {
@@ -107,16 +111,44 @@ fn without_plan(index: &Index, pod: &Pod) -> Option<(PodState, String)> {
         )),
         (Some(node), _) => Some((PodState::Bound, format!("runs on {node}"))),
         _ if pod.spec.gated => held("has a scheduling gate, so no scheduler looks at it"),
-        _ if pod.nominated => held("waits while kube-scheduler preempts other pods for it"),
+        _ if pod.nominated_node.is_some() => {
+            held("waits while kube-scheduler preempts other pods for it")
+        }
         _ if !pod.is_movable() => {
             held("belongs to one node, which lacks room for it or is not ready; it gets no other")
         }
         (None, Some(StateNodeId::Claim(name) | StateNodeId::Node(name))) => Some((
             PodState::Awaited,
-            format!("waits for {name}, which was launched for it and is starting"),
+            with_launch_trouble(
+                index,
+                pod,
+                format!("waits for {name}, which was launched for it and is starting"),
+            ),
         )),
         (None, None) => None,
     }
+}
+
+/// Adds what has gone wrong with the pod's launches, unless the summary says so already.
+fn with_launch_trouble(index: &Index, pod: &Pod, summary: String) -> String {
+    let mut parts = vec![summary];
+    if let Some(history) = index
+        .futile_launches_of(pod)
+        .filter(|it| !parts[0].contains(it))
+    {
+        parts.push(format!("Note that {history}"));
+    }
+    let awaited = index
+        .nominated_node(pod)
+        .and_then(|id| index.claim_and_node(id).0);
+    let condition = awaited.and_then(|it| it.status.conditions.get(ConditionType::PodsAccepted));
+    parts.extend(condition.map(|it| it.message.clone()));
+    parts.extend(
+        index
+            .pools()
+            .filter_map(|pool| index.describe_learned_taints(&pool.name)),
+    );
+    parts.join(". ")
 }
 
 /// Counts the existing nodes by the first rule that keeps the pod off them.

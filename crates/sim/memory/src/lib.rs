@@ -19,4 +19,4 @@ pub use cloud::{
 };
 pub use cluster::{NodeInfo, SimCluster};
 pub use log::{ClusterSample, RunLog};
-pub use world::{ClusterFaults, Delays, START, Sim, dumped_at};
+pub use world::{ClusterFaults, Delays, NodeSurprises, START, Sim, SurpriseTaint, dumped_at};

@@ -24,9 +24,9 @@ use crate::cluster::{NodeInfo, SimCluster, WatchEvent, as_pod};
 pub enum ScheduleResult {
     /// The pod is to be bound to the node of this name.
     Bind(String),
-    /// These pods of a lower priority are to be deleted. The list is empty while the victims of an
+    /// These pods of a lower priority are to be deleted from this node. The list is empty while the victims of an
     /// earlier attempt are still terminating.
-    Preempt(Vec<ObjectKey>),
+    Preempt(String, Vec<ObjectKey>),
     Unschedulable,
 }
 
@@ -128,8 +128,7 @@ impl Scheduler {
         match score::best(cluster, pod, &feasible, &mut self.rng) {
             Some(info) => ScheduleResult::Bind(info.node.name.clone()),
             None if !may_preempt => ScheduleResult::Unschedulable,
-            None => preemption(pod, &filters, &node_infos)
-                .map_or(ScheduleResult::Unschedulable, ScheduleResult::Preempt),
+            None => preemption(pod, &filters, &node_infos).unwrap_or(ScheduleResult::Unschedulable),
         }
     }
 }
@@ -142,7 +141,7 @@ fn nodes_to_score(nodes: usize) -> usize {
 
 /// Chooses the least important pods whose deletion makes room. It helps only where resources are
 /// all that is lacking.
-fn preemption(pod: &Pod, filters: &Filters, node_infos: &[&NodeInfo]) -> Option<Vec<ObjectKey>> {
+fn preemption(pod: &Pod, filters: &Filters, node_infos: &[&NodeInfo]) -> Option<ScheduleResult> {
     let victims_on = |info: &&NodeInfo| {
         let mut lower: Vec<_> = info
             .pods
@@ -179,13 +178,10 @@ fn preemption(pod: &Pod, filters: &Filters, node_infos: &[&NodeInfo]) -> Option<
             victims.len(),
         )
     };
-    Some(
-        node_infos
-            .iter()
-            .filter_map(victims_on)
-            .min_by_key(harm)?
-            .iter()
-            .map(|victim| ObjectKey::pod(victim))
-            .collect(),
-    )
+    let (node, victims) = node_infos
+        .iter()
+        .filter_map(|info| Some((&info.node.name, victims_on(info)?)))
+        .min_by_key(|(_, victims)| harm(victims))?;
+    let keys = victims.iter().map(|victim| ObjectKey::pod(victim));
+    Some(ScheduleResult::Preempt(node.clone(), keys.collect()))
 }

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 pub use budgets::PdbController;
-pub use daemons::DaemonSetController;
+pub use daemons::{DaemonSetController, daemon_target};
 use joiner_model::{Object, ObjectKey, Owner, Phase, Pod, PodSpec, SignedDuration, Workload};
 
 use crate::cluster::{SimCluster, WatchEvent, as_pod};

@@ -5,10 +5,12 @@ mod audit;
 mod control;
 mod controller;
 mod kubelets;
+mod launch_audit;
 mod load;
 mod pods;
 mod stored_deadline;
 mod story;
+mod surprises;
 mod view;
 mod volumes;
 
@@ -17,9 +19,10 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use joiner_engine::Config;
-use joiner_model::{Catalog, Kind, SignedDuration, Timestamp};
+use joiner_model::{Catalog, ConditionType, Kind, NodePool, Object, SignedDuration, Timestamp};
 
 pub use self::load::dumped_at;
+pub use self::surprises::{NodeSurprises, SurpriseTaint};
 use crate::cluster::SimCluster;
 use crate::scheduler::Scheduler;
 use crate::time::later;
@@ -94,6 +97,7 @@ pub struct Sim {
     pub cloud: SimCloud,
     pub delays: Delays,
     pub faults: ClusterFaults,
+    pub surprises: NodeSurprises,
     pub log: RunLog,
     /// The ConfigMap of failed joins, or the error that every call for it gets.
     pub join_records: Result<joiner_model::join::Texts, joiner_model::ApiError>,
@@ -113,6 +117,7 @@ pub struct Sim {
     controller: controller::ControllerProcess,
     kubelets: kubelets::KubeletStates,
     audit: audit::Audit,
+    launch_audit: launch_audit::LaunchAudit,
 }
 
 impl Sim {
@@ -128,6 +133,7 @@ impl Sim {
             cloud: SimCloud::new(catalog, rng.u64(..)),
             delays: Delays::default(),
             faults: ClusterFaults::default(),
+            surprises: NodeSurprises::default(),
             log: RunLog::default(),
             join_records: Ok(BTreeMap::new()),
             now: start,
@@ -143,6 +149,7 @@ impl Sim {
             controller: controller::ControllerProcess::starting_at(start),
             kubelets: kubelets::KubeletStates::default(),
             audit: audit::Audit::default(),
+            launch_audit: launch_audit::LaunchAudit::default(),
             rng,
         }
     }
@@ -201,8 +208,9 @@ impl Sim {
         })
     }
 
-    /// Returns whether an instance has yet to join, or an EC2NodeClass is backing off or leaves out
-    /// a type that no longer fails. A Windows boot and these pauses may each outlast the quiet time.
+    /// Returns whether an instance has yet to join, an EC2NodeClass is backing off or leaves out a
+    /// type that no longer fails, or a futile launch still counts. A Windows boot and these pauses
+    /// may each outlast the quiet time.
     fn awaits_a_join(&self) -> bool {
         self.cluster
             .claims()
@@ -220,6 +228,7 @@ impl Sim {
                             && !self.cloud.unbootable_types.contains(name)
                     })
             })
+            || self.cluster.pools().any(|pool| has_futile_launches(pool))
     }
 
     fn next_moment(&self) -> Option<Timestamp> {
@@ -261,7 +270,11 @@ impl Sim {
             && !changes.is_empty()
         {
             for change in changes {
-                let backs_off = matches!(&change.old, Some(joiner_model::Object::NodeClass(class)) if class.backoff().is_some());
+                let backs_off = match &change.old {
+                    Some(Object::NodeClass(class)) => class.backoff().is_some(),
+                    Some(Object::NodePool(pool)) => has_futile_launches(pool),
+                    _ => false,
+                };
                 if backs_off || matches!(change.key.kind, Kind::Pod | Kind::Node | Kind::NodeClaim)
                 {
                     self.last_activity = self.now;
@@ -272,6 +285,7 @@ impl Sim {
                 self.budgets.observe(&self.cluster, &change);
                 self.log.observe(self.now, &change);
                 self.audit_change(&change);
+                self.follow_launches(&change);
                 self.run_builtin_controllers(&change);
                 self.send_to_watch(change);
             }
@@ -286,4 +300,10 @@ impl Sim {
         let extra = delay.as_secs_f64() * 1000.0 * self.delays.jitter * self.rng.f64();
         delay.saturating_add(SignedDuration::from_millis(extra as i64))
     }
+}
+
+fn has_futile_launches(pool: &NodePool) -> bool {
+    pool.status
+        .conditions
+        .is_false(ConditionType::LaunchesEffective)
 }

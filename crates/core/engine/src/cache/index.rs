@@ -6,13 +6,14 @@
 //! something that they depend on changes.
 //!
 //! [`Index`] is made of small indexes, each of which keeps its own maps consistent: `pods`,
-//! `nodes`, `objects`, `nominations`, `instance_types` and `unavailable_offerings`. The other
+//! `nodes`, `objects`, `nominations`, `launches`, `instance_types` and `unavailable_offerings`. The other
 //! modules hold what needs several of them.
 
 mod changes;
 mod daemon_sets;
 mod instance_types;
 mod launch_candidates;
+mod launches;
 mod node_pools;
 mod nodes;
 mod nominate;
@@ -41,6 +42,10 @@ pub use self::daemon_sets::daemon_runs_on;
 pub(crate) use self::daemon_sets::{awaits_daemon, blocks_daemon, needs_landing};
 use self::instance_types::InstanceTypeIndex;
 pub(crate) use self::instance_types::InstanceTypes;
+use self::launches::LaunchIndex;
+pub(crate) use self::launches::{
+    FutileLaunch, Trial, WorkloadKey, awaits_taint, has_missed_initialization, restore_preferences,
+};
 pub(crate) use self::node_pools::pool_usage;
 pub use self::node_pools::preflight_subject;
 use self::nodes::NodeIndex;
@@ -72,7 +77,10 @@ pub struct Index {
     nodes: NodeIndex,
     objects: ObjectIndex,
     pub(crate) nominations: NominationIndex,
+    pub(crate) launches: LaunchIndex,
     pools: BTreeMap<String, Arc<NodePool>>,
+    /// This says why plans leave out each NodePool whose last NodeClaim was not stored.
+    refused_pools: BTreeMap<String, String>,
     classes: BTreeMap<String, Arc<NodeClass>>,
     instance_types: InstanceTypeIndex,
     reservations: ReservationIndex,

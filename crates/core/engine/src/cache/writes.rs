@@ -21,6 +21,14 @@ use crate::timers::Timers;
 /// An edit that the API server calls invalid or forbidden is dropped after this many attempts.
 const MAX_REFUSALS: u32 = 5;
 
+/// What came of creating one of a NodePool's NodeClaims.
+#[derive(Debug)]
+pub(crate) struct ClaimCreation {
+    pub pool: String,
+    /// This is set if the API server has turned it down again and again.
+    pub error: Option<ApiError>,
+}
+
 /// The edits of one object that are not stored yet.
 #[derive(Debug)]
 pub(super) struct WriteQueue {
@@ -92,6 +100,10 @@ impl Cache {
             }) => stored,
             _ => claim,
         }
+    }
+
+    pub fn take_claim_creations(&mut self) -> Vec<ClaimCreation> {
+        std::mem::take(&mut self.claim_creations)
     }
 
     pub fn create_claim(
@@ -205,6 +217,20 @@ impl Cache {
             return;
         };
         let creating = matches!(call, ApiCall::CreateClaim(_));
+        if let ApiCall::CreateClaim(claim) = call
+            && let Some(pool) = claim.pool()
+        {
+            let error = result.as_ref().err().cloned();
+            let is_final = match &error {
+                None => true,
+                Some(ApiError::Conflict | ApiError::TooManyRequests(_)) => false,
+                Some(_) => queue.is_creating() && queue.failures + 1 >= MAX_REFUSALS,
+            };
+            if is_final {
+                let pool = pool.to_owned();
+                self.claim_creations.push(ClaimCreation { pool, error });
+            }
+        }
         let versioned = version_of(&queue.stored).is_some();
         match result.map(|objects| objects.into_iter().next()) {
             Ok(None) | Err(ApiError::NotFound) if versioned && !creating => {

@@ -307,7 +307,7 @@ pub fn can_bind(index: &Index, pod: &Arc<Pod>) -> bool {
     };
     index.settings().bind_pods
         && pod.node_name.is_none()
-        && !(pod.nominated
+        && !(pod.nominated_node.is_some()
             || pod.needs_scheduler
             || pod.spec.other_scheduler
             || pod.spec.gated

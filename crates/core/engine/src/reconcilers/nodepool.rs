@@ -1,5 +1,7 @@
 //! Writing the status of NodePools and NodeOverlays.
 
+mod refusals;
+
 use std::collections::BTreeMap;
 
 use joiner_model::{
@@ -7,6 +9,7 @@ use joiner_model::{
     SignedDuration, Timestamp, keys,
 };
 
+use self::refusals::Refusals;
 use crate::cache::{Changes, pool_usage};
 use crate::conditions::{condition, set_ready};
 use crate::context::Context;
@@ -31,6 +34,7 @@ type RegistrationHistory = BTreeMap<String, Vec<bool>>;
 pub(crate) struct NodePoolStatus {
     due: Option<Timestamp>,
     registrations: RegistrationHistory,
+    refusals: Refusals,
 }
 
 impl Reconciler for NodePoolStatus {
@@ -40,6 +44,7 @@ impl Reconciler for NodePoolStatus {
             history.insert(0, succeeded);
             history.truncate(REGISTRATIONS_KEPT);
         }
+        self.refusals.review(cx, changes);
         let overlaid = changes
             .others
             .iter()
@@ -63,6 +68,7 @@ impl Reconciler for NodePoolStatus {
                     cx,
                     &mut self.registrations,
                     &pool,
+                    self.refusals.message(&pool.name),
                     usage.remove(&pool.name).unwrap_or_default(),
                 );
                 cx.cache.patch(
@@ -83,6 +89,7 @@ fn status_of(
     cx: &Context,
     registrations: &mut RegistrationHistory,
     pool: &NodePool,
+    refusal: Option<&str>,
     resources: Resources,
 ) -> PoolStatus {
     let name = &pool.template.node_class;
@@ -104,7 +111,11 @@ fn status_of(
     }
     let mut set =
         |kind, status, why| conditions.set(condition(cx.now, pool.generation, kind, status, why));
-    set(ConditionType::ValidationSucceeded, Some(true), ("", ""));
+    set(
+        ConditionType::ValidationSucceeded,
+        Some(refusal.is_none()),
+        refusal.map_or(("", ""), |message| (refusals::REASON, message)),
+    );
 
     let problem = cx
         .cache

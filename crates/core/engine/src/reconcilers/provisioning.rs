@@ -15,9 +15,10 @@ use joiner_model::{ObjectKey, Owner, Plan, Pod, SignedDuration, Timestamp};
 
 use self::batch::PodBatch;
 use crate::buffer_pods::{BUFFER_PREFIX, is_buffer_pod};
-use crate::cache::Changes;
+use crate::cache::{Changes, restore_preferences};
 use crate::context::Context;
 use crate::decision_reason::DecisionReason;
+use crate::futile_launches;
 use crate::interface::Decision;
 use crate::node_claims;
 use crate::outbox::Priority;
@@ -105,16 +106,14 @@ impl Reconciler for Provisioner {
         let mut plan = verified.plan;
         let batch = self.batch(kind);
         batch.running = false;
-        batch.unplaced = plan
-            .unplaced
-            .iter()
-            .flat_map(|group| &group.pods)
-            .filter(|pod| !is_buffer_pod(pod))
-            .count();
-        report_unplaced(cx, &plan);
+        restore_preferences(&mut plan);
+        note_unplaced(cx, batch, &mut plan);
         cx.cache.fill_vacant_nominations();
         let unchanged = cx.cache.revision() == revision;
         batch.overtaken = !unchanged && !rebase::rebase(&cx.cache, &mut plan, batch.overtaken);
+        if !futile_launches::allows_plan(cx, &plan, batch.history_revision) {
+            return batch.extend(cx.now, SHORT_WINDOW, SHORT_WINDOW);
+        }
         if batch.overtaken {
             cx.outbox.measure(PlansOvertaken.increment());
             batch.extend(cx.now, SHORT_WINDOW, SHORT_WINDOW);
@@ -167,13 +166,15 @@ impl Provisioner {
             return;
         }
         cx.cache.fill_vacant_nominations();
-        let pending: Vec<_> = self
+        let mut pending: Vec<_> = self
             .waiting_in(cx, kind)
             .into_iter()
             .chain(buffers.iter().cloned())
             .collect();
         let batch = self.batch(kind);
         let revision = cx.cache.revision();
+        batch.held = cx.cache.hold_back(&mut pending);
+        batch.history_revision = cx.cache.launches.revision;
         batch.window = None;
         batch.recheck = None;
         batch.planned_revision = revision;
@@ -186,7 +187,7 @@ impl Provisioner {
             };
             cx.outbox.solve(Problem::Provisioning(Box::new(problem)));
         } else {
-            batch.unplaced = 0;
+            note_unplaced(cx, batch, &mut Plan::default());
         }
     }
 
@@ -220,6 +221,14 @@ impl Provisioner {
 /// Leaves out the placeholder pods of CapacityBuffers.
 fn real_pods(pods: &[Arc<Pod>]) -> impl Iterator<Item = &Arc<Pod>> {
     pods.iter().filter(|pod| !is_buffer_pod(pod))
+}
+
+/// Adds the pods that were held back to a plan's unplaced pods, and counts and reports them all.
+fn note_unplaced(cx: &mut Context, batch: &mut PodBatch, plan: &mut Plan) {
+    plan.unplaced.append(&mut batch.held);
+    let groups = plan.unplaced.iter();
+    batch.unplaced = groups.flat_map(|group| real_pods(&group.pods)).count();
+    report_unplaced(cx, plan);
 }
 
 /// Passes on the plan's warnings, and says why each group of pods has no room.

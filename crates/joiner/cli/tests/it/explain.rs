@@ -248,3 +248,25 @@ fn an_unknown_name_is_bad_input() {
         assert!(ran.code == 2 && ran.stderr.contains(message), "{ran:#?}");
     }
 }
+
+#[test]
+fn a_pod_names_the_taint_that_its_pool_was_found_to_get() {
+    let mut pool = pool(json!({"consolidateAfter": "0s"}));
+    let taint = json!({"key": "example.com/agent", "effect": "NoSchedule"});
+    let stored = json!({
+        "taints": [{"taint": taint, "generations": [1, 1], "until": "2026-06-02T00:30:00Z"}],
+    });
+    pool["metadata"]["annotations"] = json!({"joiner.sh/futile-launches": format!("v1 {stored}")});
+    let list = json!({"apiVersion": "v1", "kind": "List", "items": [pool, pod("web", "1", None)]});
+    let ran = run(
+        &mut joiner(&["explain", "pod", "web", "-f", "-"]),
+        list.to_string(),
+    );
+    let parts = [
+        "can get no node",
+        "get and keep the taint example.com/agent:NoSchedule",
+        "until 2026-06-02T00:30:00Z",
+    ];
+    assert_says(&ran, 1, &parts);
+    assert!(!ran.stderr.contains("futile-launches"), "{ran:#?}");
+}

@@ -207,10 +207,7 @@ pub fn pod(mut source: ObjectReader) -> Result<Converted> {
         unschedulable: condition("PodScheduled").is_some_and(|scheduled| {
             scheduled.status == "False" && scheduled.reason.as_deref() == Some("Unschedulable")
         }),
-        nominated: status
-            .nominated_node_name
-            .as_ref()
-            .is_some_and(|node| !node.is_empty()),
+        nominated_node: non_empty(status.nominated_node_name.clone()),
         created: fields::time(metadata.creation_timestamp.as_ref()).unwrap_or_default(),
         started: fields::time(status.start_time.as_ref()),
         deleted: fields::time(metadata.deletion_timestamp.as_ref()),

@@ -39,12 +39,10 @@ pub fn pool_settings(
 ) -> PoolSettings {
     let mut settings = PoolSettings::default();
     for (key, text) in annotations {
-        // Joiner keeps its count for the disruption rate in this annotation, which is not a
-        // setting.
-        let Some(name) = key
-            .strip_prefix(ANNOTATION_PREFIX)
-            .filter(|name| !["recent-disruptions", "recent-moves"].contains(name))
-        else {
+        // Joiner keeps its own records in these annotations, which are not settings.
+        let Some(name) = key.strip_prefix(ANNOTATION_PREFIX).filter(|name| {
+            !["recent-disruptions", "recent-moves", "futile-launches"].contains(name)
+        }) else {
             continue;
         };
         if let Err(message) = set(POOL_SETTINGS, &mut settings, name, text) {

@@ -63,7 +63,7 @@ impl SchedulingQueue {
             };
             // A pod that has preempted others skips its back-off, so that no other pod takes the
             // room.
-            if entry.pod.nominated {
+            if entry.pod.nominated_node.is_some() {
                 entry.backoff_until = Timestamp::MIN;
             }
             self.active.insert((entry.backoff_until, key));

@@ -22,7 +22,7 @@ pub struct DaemonSetController {
 }
 
 /// Returns the node that a DaemonSet's pod is meant for.
-fn target(pod: &Pod) -> Option<&String> {
+pub fn daemon_target(pod: &Pod) -> Option<&String> {
     pod.node_name
         .as_ref()
         .or_else(|| pod.spec.node_terms.first()?.0.last()?.values.first())
@@ -46,7 +46,7 @@ impl DaemonSetController {
                     .and_then(as_pod)
                     .filter(|pod| pod.is_daemon());
                 let Some((pod, (node, owner))) =
-                    pod.and_then(|pod| Some((pod, target(pod).zip(pod.owner.as_ref())?)))
+                    pod.and_then(|pod| Some((pod, daemon_target(pod).zip(pod.owner.as_ref())?)))
                 else {
                     return;
                 };

@@ -142,6 +142,7 @@ impl Sim {
         };
         let before = terminating_without_finalizer(&object);
         patch.apply(&mut object);
+        self.surprises.admit_patched(&mut object);
         if (before, terminating_without_finalizer(&object)) == (Some(true), Some(false)) {
             return Err(ApiError::Invalid(
                 "no new finalizers can be added if the object is being deleted".into(),

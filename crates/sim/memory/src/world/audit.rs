@@ -3,7 +3,8 @@
 //!
 //! The rules are that do-not-disrupt, PodDisruptionBudgets and disruption budgets are respected,
 //! that no instance is terminated before its node is drained, that no pod is bound to a node that
-//! it does not match, and that no NodeClaim gets two instances or another's.
+//! it does not match, and that no NodeClaim gets two instances or another's. `launch_audit` has the
+//! rule against launch loops.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -74,6 +75,10 @@ impl Audit {
             let earliest = self.stored_deadlines.entry(id).or_insert(deadline);
             *earliest = deadline.min(*earliest);
         }
+    }
+
+    pub fn is_interrupted(&self, instance_id: &str) -> bool {
+        self.interrupted.contains(instance_id)
     }
 
     pub fn note(&mut self, instance_id: &str, kind: &NoticeKind) {

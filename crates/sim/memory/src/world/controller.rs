@@ -225,6 +225,9 @@ impl Sim {
             self.log.note(self.now, &action);
             match action {
                 Action::Api { id, call, .. } => {
+                    if let ApiCall::CreateClaim(claim) = &call {
+                        self.audit_launch(claim);
+                    }
                     let delay = self.jittered(self.delays.api);
                     self.after(delay, move |sim| sim.serve_api(incarnation, id, &call));
                 }

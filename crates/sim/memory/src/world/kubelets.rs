@@ -72,10 +72,12 @@ impl Sim {
 
     fn report(&mut self, machine: &Machine, mut reported: Node) {
         let name = &machine.node_name;
+        self.surprises.shrink(&mut reported);
         match self.kubelets.reported.insert(name.clone(), machine.stage) {
             None => {
                 reported.uid = self.new_uid();
                 reported.created = self.now;
+                self.plan_surprises(&reported);
                 self.cluster.put(Object::Node(reported.into()));
                 let limits = machine.kubelet.volume_limits.clone();
                 self.cluster.put(Object::CsiNode {

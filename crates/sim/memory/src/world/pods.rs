@@ -34,22 +34,20 @@ impl Sim {
     pub(super) fn run_scheduler(&mut self) -> bool {
         let due = self.scheduler.due(self.now);
         for pod in &due {
-            let victims = match self.scheduler.decide(&self.cluster, pod) {
+            let (nominated, victims) = match self.scheduler.decide(&self.cluster, pod) {
                 ScheduleResult::Bind(node) => {
                     self.bind(pod, &node);
                     continue;
                 }
-                ScheduleResult::Preempt(victims) => Some(victims),
-                ScheduleResult::Unschedulable => None,
+                ScheduleResult::Preempt(node, victims) => (Some(node), victims),
+                ScheduleResult::Unschedulable => (None, Vec::new()),
             };
-            let nominated = victims.is_some();
             victims
                 .iter()
-                .flatten()
                 .for_each(|victim| self.delete_pod(victim, None));
             self.cluster.edit_pod(&ObjectKey::pod(pod), |pod| {
                 pod.unschedulable = true;
-                pod.nominated = nominated;
+                pod.nominated_node = nominated;
             });
         }
         !due.is_empty()
@@ -67,6 +65,7 @@ impl Sim {
             }
         }
         self.create_claims(&mut pod);
+        self.surprises.admit(&mut pod);
         pod.uid = self.new_uid();
         pod.created = self.now;
         self.cluster.put(Object::Pod(pod.into()));
@@ -84,7 +83,7 @@ impl Sim {
         self.cluster.edit_pod(&key, |pod| {
             pod.node_name = Some(node.to_owned());
             pod.unschedulable = false;
-            pod.nominated = false;
+            pod.nominated_node = None;
             pod.phase = if admitted {
                 Phase::Pending
             } else {

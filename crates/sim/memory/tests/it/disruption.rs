@@ -5,6 +5,7 @@ mod churn;
 mod colocation;
 mod consolidation;
 mod drift;
+mod left_alone;
 mod multi_step;
 mod restart;
 mod safety;

@@ -285,7 +285,7 @@ fn a_few_machines_are_kept_for_a_while_and_hold_up_no_pod() {
 }
 
 #[test]
-fn a_node_that_never_initializes_is_diagnosed_and_stays() {
+fn a_node_that_never_initializes_is_diagnosed_before_it_goes() {
     let mut sim = cluster(&["c6a"], 1);
     sim.cloud.timing.settle = hours(100);
     sim.apply(
@@ -294,8 +294,13 @@ fn a_node_that_never_initializes_is_diagnosed_and_stays() {
             .startup_taint("example.com/agent"),
     );
     sim.apply(deployment("web", 1));
-    sim.run_for(mins(40));
-    let said = join_failed_condition(&sim).unwrap();
+    sim.run_for(mins(1));
+    let first = only_claim(&sim).name;
+    sim.expect(mins(20), |sim| {
+        sim.cluster().claim(&first).unwrap().deleted.is_some()
+    });
+    let conditions = &sim.cluster().claim(&first).unwrap().status.conditions;
+    let said = conditions.get(ConditionType::JoinFailed).unwrap();
     assert_eq!(
         (said.status, &*said.reason, counts(&sim)),
         (Some(true), "R5", [0, 1])

@@ -1,5 +1,7 @@
 //! Pending pods get nodes, and are bound to them as planned.
 
+mod futile_launches;
+
 use joiner_model::cloud::{CloudCall, CloudReply, Instance, LaunchOutcome};
 use joiner_model::{
     ApiCall, CapacityReservation, CapacityType, ConditionType, Kind, ObjectKey, UnavailableOffering,
@@ -274,15 +276,11 @@ fn a_type_seen_to_be_too_small_is_not_tried_again() {
     sim.apply(deployment("big", 1).memory("8620Mi"));
     sim.settle();
     assert!(sim.all_running(), "{}", sim.describe());
-    assert_eq!(sim.instance_types(), ["c5n.2xlarge", "c5n.xlarge"]);
+    assert_eq!(
+        (sim.instance_types(), sim.cloud.launches()),
+        (vec!["c5n.2xlarge"], 2)
+    );
 
-    let small = sim
-        .cluster()
-        .claims()
-        .find(|claim| claim.labels[keys::INSTANCE_TYPE] == "c5n.xlarge")
-        .unwrap();
-    sim.delete(&ObjectKey::claim(&small.name.clone()));
-    sim.settle();
     sim.scale("big", 3);
     sim.settle();
     assert!(

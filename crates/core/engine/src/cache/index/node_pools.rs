@@ -20,6 +20,7 @@ impl Index {
             return;
         }
         self.changes.pools.insert(name.to_owned());
+        self.load_launches(name);
         match (old, pool) {
             // A new status changes nothing about what the NodePool can launch.
             (Some(old), Some(new))
@@ -100,6 +101,8 @@ impl Index {
         };
         let blocked = if pool.deleted.is_some() {
             Some("it is being deleted".to_owned())
+        } else if let Some(why) = self.refused_pools.get(&pool.name) {
+            Some(why.clone())
         } else {
             self.class_problem(name)
                 .or_else(backed_off)
@@ -110,7 +113,7 @@ impl Index {
             self.with_free_slots(class, types.list.clone())
         });
         PoolSupply {
-            pool: pool.clone(),
+            pool: self.with_learned_taints(pool),
             types: types.unwrap_or_default(),
             blocked,
         }
@@ -121,6 +124,17 @@ impl Index {
             .pools()
             .filter(|pool| pool.template.node_class == class);
         pools.cloned().collect()
+    }
+
+    /// Leaves a NodePool out of plans for this reason, or takes it back in.
+    pub(crate) fn set_pool_refused(&mut self, pool: &str, why: Option<String>) {
+        let old = match why.clone() {
+            Some(why) => self.refused_pools.insert(pool.to_owned(), why),
+            None => self.refused_pools.remove(pool),
+        };
+        if old != why {
+            self.supply_changed();
+        }
     }
 
     pub(crate) fn placement_group(&self, class: &str) -> Option<&String> {

@@ -67,10 +67,13 @@ impl Index {
         self.snapshot_of(state_nodes.collect())
     }
 
-    fn snapshot_of(&self, state_nodes: Vec<Arc<StateNode>>) -> Snapshot {
+    pub(super) fn snapshot_of(&self, state_nodes: Vec<Arc<StateNode>>) -> Snapshot {
         Snapshot {
             settings: self.settings.clone(),
-            daemon_sets: self.daemon_sets().cloned().collect(),
+            daemon_sets: self
+                .daemon_sets()
+                .map(|set| self.with_lessons(set))
+                .collect(),
             namespaces: self.objects.namespaces().clone(),
             storage: self.objects.storage().clone(),
             devices: self.objects.devices().clone(),

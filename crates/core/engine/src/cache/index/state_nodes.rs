@@ -11,6 +11,7 @@ use joiner_model::{
     StateNode, Taint, keys,
 };
 
+use super::launches::has_missed_initialization;
 use super::nodes::{BuiltStateNode, Departure};
 use super::{Index, StateNodeId, has_lasting_cordon, is_initialized, is_landing, is_ready};
 
@@ -66,6 +67,9 @@ impl Index {
                 Arc::make_mut(&mut state_node)
                     .pods
                     .extend(self.nominated_pods(&id).cloned());
+            }
+            if let Some(node) = node {
+                self.hide_passing_taints(&mut state_node, node);
             }
             state_node
         };
@@ -139,6 +143,8 @@ impl Index {
                 .unwrap_or_default();
         }
         state_node.labels.extend(canonical(&claim.labels));
+        let learned = self.learned_taints(claim.pool().unwrap_or_default());
+        state_node.taints.extend(learned.cloned());
         state_node
     }
 
@@ -161,7 +167,10 @@ impl Index {
             .collect();
         state_node.state = if self.departure_of(&node.name) != Departure::Staying {
             NodePhase::Leaving
-        } else if cordoned || ((failing || node.partly_read) && booting.is_none()) {
+        } else if cordoned
+            || booting.is_some_and(has_missed_initialization)
+            || ((failing || node.partly_read) && booting.is_none())
+        {
             NodePhase::Closed
         } else if booting.is_some() || is_landing(node) {
             NodePhase::Booting

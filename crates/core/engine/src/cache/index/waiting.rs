@@ -95,7 +95,7 @@ impl Index {
         }
         match pod.node_name.as_ref().map(|node| self.departure_of(node)) {
             // A pod with a `nominatedNodeName` is about to get its room by preemption.
-            None => pod.unschedulable && !pod.nominated && !pod.spec.gated,
+            None => pod.unschedulable && pod.nominated_node.is_none() && !pod.spec.gated,
             Some(Departure::Draining { has_deadline }) => {
                 has_deadline || pod.spec.do_not_disrupt != DoNotDisrupt::Always
             }

@@ -62,6 +62,10 @@ pub enum Blocker {
     Rollout(String),
     #[error("pod {0} is stopping, and its successor does not exist yet")]
     Stopping(String),
+    #[error("kube-scheduler is making room on it for pod {0}")]
+    Preemptor(String),
+    #[error("two launches for pod {0} in the last hour did not help; the cause: {1}")]
+    FutileLaunches(String, String),
 }
 
 /// Returns whether a node may be disrupted despite PodDisruptionBudgets and `do-not-disrupt` pods.
@@ -83,6 +87,12 @@ impl Evaluator<'_> {
                 .is_nominated(&StateNodeId::Claim(claim.name.clone()))
         {
             return Some(Blocker::Nominated);
+        }
+        let mut movable = self.index.pods_on(&node.name).filter(|it| it.is_movable());
+        if let Some((pod, cause)) =
+            movable.find_map(|pod| Some((pod, self.index.why_not_to_move(pod)?)))
+        {
+            return Some(Blocker::FutileLaunches(pod.id(), cause.to_owned()));
         }
         if ignore_pods {
             return self.lasting_blocker(claim, node, std::iter::empty());
@@ -108,6 +118,9 @@ impl Evaluator<'_> {
         }
         if in_shifted_zone(self.index, &node.labels) {
             return Some(Blocker::ZoneShifted);
+        }
+        if let Some(pod) = self.preemptors.get(node.name.as_str()) {
+            return Some(Blocker::Preemptor(pod.id()));
         }
         let mut active = pods.filter(|pod| !pod.is_finished() && pod.deleted.is_none());
         active.find_map(|pod| {
@@ -223,12 +236,12 @@ impl Evaluator<'_> {
                 if self.rollouts.is_empty() || !pod.is_movable() {
                     return None;
                 }
-                let key = key_of(workload_of(self.index, pod)?);
-                let stalls_at = later(*self.rollouts.get(&key)?, ROLLOUT_STALL);
+                let rollout = self.rollouts.get(&key_of(workload_of(self.index, pod)?))?;
+                let stalls_at = later(rollout.newest_pod, ROLLOUT_STALL);
                 if self.is_due(stalls_at) {
                     None
                 } else {
-                    Some(Blocker::Rollout(key.to_string()))
+                    Some(Blocker::Rollout(rollout.name.clone()))
                 }
             })
     }

@@ -190,6 +190,7 @@ impl Evaluation {
                     | Blocker::PodDisruptionBudget(_)
                     | Blocker::MovesAsOne { .. }
                     | Blocker::MultiplePdbs(_)
+                    | Blocker::FutileLaunches(..)
             )
         };
         [&self.replacement_blocker, &self.consolidation_blocker]

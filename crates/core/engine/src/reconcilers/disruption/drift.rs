@@ -1,17 +1,18 @@
 //! Drift, and the other causes for replacing a node although it may be well used.
 
+mod crowding;
+
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use joiner_model::annotations::CLUSTER_CA;
 use joiner_model::{
-    CapacityType, ConditionType, DriftReason, Node, NodeClaim, NodeClass, NodePhase, NodePool,
-    Requirement, Resources, SignedDuration, keys,
+    CapacityType, ConditionType, DriftReason, NodeClaim, NodeClass, NodePool, Requirement,
+    SignedDuration, keys,
 };
 
 use super::evaluator::Evaluator;
 use super::expiration::Expiration;
-use crate::cache::{StateNodeId, is_initialized};
 use crate::decision_reason::DecisionReason;
 use crate::interruption_record::wants_replacement;
 use crate::static_drift::{DesiredSpec, Fields, awaits_opt_in};
@@ -82,8 +83,10 @@ impl Evaluator<'_> {
         }
         if !awaits_opt_in(claim, pool)
             && let Some(node) = self.index.node_of(claim)
-            && let Some(daemon_set) = self.crowded_out(claim, node)
+            && let Some(pod) = self.crowded_daemon(claim, node)
+            && let Some(owner) = &pod.owner
         {
+            let daemon_set = format!("{}/{}", pod.namespace, owner.name);
             return Some(ReplacementCause::DaemonSet(daemon_set));
         }
         if let Some(drift) = drift {
@@ -241,34 +244,6 @@ impl Evaluator<'_> {
                 list(new)
             ),
         )
-    }
-
-    /// Returns a DaemonSet whose pod kube-scheduler has given up on, because the node's other pods
-    /// have taken its room.
-    fn crowded_out(&self, claim: &NodeClaim, node: &Node) -> Option<String> {
-        if !is_initialized(node) {
-            return None;
-        }
-        let waiting = self.stuck_daemons.get(node.name.as_str())?;
-        let state_node = self
-            .index
-            .state_node(&StateNodeId::Claim(claim.name.clone()))
-            .filter(|state_node| state_node.state != NodePhase::Booting)?;
-        let used: Resources = state_node
-            .pods
-            .iter()
-            .filter(|pod| pod.deleted.is_none())
-            .map(|pod| &pod.spec.requests)
-            .sum();
-        let mut free = state_node.allocatable.clone();
-        free -= &used;
-        let is_short = |(name, amount): (&str, i64)| {
-            amount > free.get(name) && state_node.allocatable.get(name) > 0
-        };
-        let pod = waiting
-            .iter()
-            .find(|pod| pod.spec.requests.iter().any(is_short))?;
-        Some(format!("{}/{}", pod.namespace, pod.owner.as_ref()?.name))
     }
 }
 

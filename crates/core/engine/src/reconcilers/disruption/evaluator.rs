@@ -10,7 +10,7 @@ use joiner_model::{
 };
 use rustc_hash::FxHashMap;
 
-use super::workloads::rollouts;
+use super::workloads::{Rollout, rollouts};
 use crate::cache::{Index, InstanceTypes};
 use crate::static_drift::DesiredSpec;
 use crate::time::{later, seconds};
@@ -35,8 +35,9 @@ pub(super) struct Evaluator<'a> {
     /// A consolidation has left these nodes for a follow-up. The pods that it has sent to them do
     /// not restart their `consolidateAfter`.
     pub follow_up_nodes: &'a [String],
-    /// This says when each workload that is rolling out last created a pod.
-    pub rollouts: BTreeMap<ObjectKey, Timestamp>,
+    pub rollouts: BTreeMap<ObjectKey, Rollout>,
+    /// This has a pod for each node on which kube-scheduler is making room for one.
+    pub preemptors: BTreeMap<&'a str, &'a Pod>,
     /// This is `None` in a cluster without PodDisruptionBudgets.
     pub pdbs: Option<RefCell<PdbCache>>,
     /// The key is a namespace.
@@ -70,6 +71,11 @@ impl<'a> Evaluator<'a> {
             stuck_daemons: BTreeMap::new(),
             follow_up_nodes: &[],
             rollouts: rollouts(index),
+            preemptors: index
+                .unbound()
+                .filter(|pod| pod.is_movable())
+                .filter_map(|pod| Some((pod.nominated_node.as_deref()?, &**pod)))
+                .collect(),
             pdbs: index
                 .objects(Kind::PodDisruptionBudget)
                 .next()
@@ -89,7 +95,7 @@ impl<'a> Evaluator<'a> {
         }
         for pod in index
             .unbound()
-            .filter(|pod| pod.is_daemon() && pod.unschedulable && !pod.nominated)
+            .filter(|pod| pod.is_daemon() && pod.unschedulable && pod.nominated_node.is_none())
         {
             if let Some(node) = pinned_to(pod)
                 && evaluator.is_due(later(pod.created, PREEMPTION_WAIT))

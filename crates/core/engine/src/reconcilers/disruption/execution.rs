@@ -4,7 +4,8 @@
 //! for, and the candidates are deleted. Up to that last stage the command can be aborted.
 //!
 //! Only the taints and the replacements are stored. After a restart the taints are removed again,
-//! and the next search finds the replacements as free room.
+//! and the next search finds the replacements as free room. `launch_guard` removes any that stay
+//! unused.
 
 mod finish;
 mod surge;
@@ -22,7 +23,7 @@ use super::candidates::Candidate;
 use super::evaluator::Evaluator;
 use super::report::describe;
 use super::{budget, static_pools};
-use crate::cache::{Index, NodeEdit, disrupted_taint};
+use crate::cache::{Index, NodeEdit, Trial, awaits_taint, disrupted_taint};
 use crate::context::Context;
 use crate::decision_reason::DecisionReason;
 use crate::join_timeout::JoinTimeout;
@@ -84,6 +85,8 @@ pub(super) struct Execution {
     pub command: Command,
     pub candidates: Vec<Candidate>,
     pub replacements: Vec<String>,
+    /// These NodeClaims exist already and are to get pods, but have yet to show that they can.
+    unproven: Vec<String>,
     stage: CommandStage,
     /// The present stage times out at this time.
     limit: Timestamp,
@@ -129,6 +132,7 @@ impl Execution {
             command,
             candidates,
             replacements: Vec::new(),
+            unproven: Vec::new(),
             stage,
             limit,
             listed: BTreeMap::new(),
@@ -348,10 +352,25 @@ impl Execution {
         for pods in lists {
             pods.retain(|pod| !surging.iter().any(|(lone, _)| lone == pod));
         }
+        let targets = self.command.plan.placements.iter();
+        self.unproven = targets
+            .filter_map(|it| {
+                cx.cache
+                    .claim_and_node(&cx.cache.state_node_id(&it.state_node)?)
+                    .0
+            })
+            .filter(|claim| is_booting(claim) || awaits_taint(claim))
+            .map(|claim| claim.name.clone())
+            .collect();
         node_claims::nominate(cx, &plan.placements);
         self.replacements =
             node_claims::create(cx, &plan.nodes, self.decision_reason(), Priority::Normal);
-        for name in &self.replacements {
+        for (name, node) in self.replacements.iter().zip(&self.command.plan.nodes) {
+            // The replacement is also for the pods that a restart will bring.
+            if !surging.is_empty() {
+                let trial = Trial::annotation(&cx.cache, &node.pods, true);
+                cx.cache.annotate(ObjectKey::claim(name), trial);
+            }
             cx.outbox.event(
                 ObjectKey::claim(name),
                 "DisruptionLaunching",

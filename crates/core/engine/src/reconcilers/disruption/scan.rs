@@ -6,11 +6,13 @@ use std::sync::Arc;
 use joiner_model::{ConditionType, DisruptionReason, NodeClaim, ObjectKey};
 
 use super::candidates::{Evaluation, candidates_by_pool};
+use super::drift::ReplacementCause;
 use super::evaluator::Evaluator;
 use super::{CheckedBudgets, Disrupter, FollowUp, budget, execution, forceful, static_pools};
 use crate::cache::{StateNodeId, is_tainted};
 use crate::context::Context;
 use crate::dry_run::SideEffect;
+use crate::signals::CrowdedDaemon;
 use crate::solve::disruption::CandidateSet;
 use crate::static_drift::annotate_parents;
 use crate::time::seconds;
@@ -50,8 +52,23 @@ impl Disrupter {
             &evaluations,
             !cx.signals.buffer_pods.get().is_empty(),
         );
+        let crowded: Vec<_> = evaluations
+            .iter()
+            .filter(|it| matches!(it.cause, Some(ReplacementCause::DaemonSet(_))))
+            .filter_map(|it| {
+                let pod = evaluator.crowded_daemon(&it.claim, it.node.as_ref()?)?;
+                Some(CrowdedDaemon {
+                    claim: it.claim.name.clone(),
+                    pod: Arc::new(pod.clone()),
+                })
+            })
+            .collect();
         if let Some(time) = evaluator.next_change() {
             self.scan_by(time.max(cx.after(seconds(1))));
+        }
+        for crowded in crowded {
+            cx.cache.requeue(&ObjectKey::claim(&crowded.claim));
+            cx.signals.crowded_daemons.publish(crowded);
         }
         for evaluation in &evaluations {
             evaluation.write_to_claim(cx);

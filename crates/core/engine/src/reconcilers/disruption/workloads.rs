@@ -42,28 +42,65 @@ pub(super) fn surging_workload<'a>(
     })
 }
 
-/// Returns when each workload that is rolling out last created a pod.
-pub(super) fn rollouts(index: &Index) -> BTreeMap<ObjectKey, Timestamp> {
-    let workloads = [Kind::Deployment, Kind::StatefulSet]
-        .into_iter()
-        .flat_map(|kind| index.objects(kind));
-    let rolling = workloads
-        .filter(|object| matches!(object, Object::Workload(workload) if workload.rolling_out));
-    let mut rollouts: BTreeMap<_, _> = rolling
-        .map(|object| (object.key(), Timestamp::MIN))
+/// A rollout that is under way.
+#[derive(Debug, Clone)]
+pub(super) struct Rollout {
+    /// This names the workload for users.
+    pub name: String,
+    /// The workload last created a pod at this time.
+    pub newest_pod: Timestamp,
+}
+
+/// Returns the rollouts that are under way, by the key of each workload that [`workload_of`] may
+/// return for their pods.
+pub(super) fn rollouts(index: &Index) -> BTreeMap<ObjectKey, Rollout> {
+    let workloads = |kind| {
+        index.objects(kind).filter_map(|object| match object {
+            Object::Workload(workload) => Some(workload),
+            _ => None,
+        })
+    };
+    let mut names: BTreeMap<_, _> = workloads(Kind::Deployment)
+        .chain(workloads(Kind::StatefulSet))
+        .filter(|workload| workload.rolling_out)
+        .map(|workload| (key_of(workload), key_of(workload).to_string()))
         .collect();
-    if !rollouts.is_empty() {
+    // Joiner does not watch other owners of ReplicaSets, such as a Rollout of Argo's. Their rollout
+    // shows in that more than one revision has replicas.
+    let mut revisions = BTreeMap::<_, Vec<_>>::new();
+    for set in workloads(Kind::ReplicaSet).filter(|set| set.replicas > 0) {
+        if let Some(owner) = &set.owner
+            && Kind::of_workload(&owner.kind).is_none()
+        {
+            revisions
+                .entry((&set.namespace, owner))
+                .or_default()
+                .push(set);
+        }
+    }
+    for ((namespace, owner), sets) in revisions.into_iter().filter(|(_, sets)| sets.len() > 1) {
+        let name = format!("{} {namespace}/{}", owner.kind, owner.name);
+        names.extend(sets.into_iter().map(|set| (key_of(set), name.clone())));
+    }
+    let mut newest = BTreeMap::new();
+    if !names.is_empty() {
         for pod in index
             .nodes()
             .flat_map(|node| index.pods_on(&node.name))
             .chain(index.unbound())
         {
-            if let Some(newest) =
-                workload_of(index, pod).and_then(|workload| rollouts.get_mut(&key_of(workload)))
-            {
-                *newest = pod.created.max(*newest);
+            if let Some(name) = workload_of(index, pod).and_then(|it| names.get(&key_of(it))) {
+                let time = newest.entry(name).or_insert(pod.created);
+                *time = pod.created.max(*time);
             }
         }
     }
-    rollouts
+    let rollouts = names.iter().filter_map(|(key, name)| {
+        let rollout = Rollout {
+            name: name.clone(),
+            newest_pod: *newest.get(name)?,
+        };
+        Some((key.clone(), rollout))
+    });
+    rollouts.collect()
 }

@@ -1,6 +1,6 @@
 //! Batching: waiting for more pods before planning, as Karpenter's batcher does.
 
-use joiner_model::{SignedDuration, Timestamp};
+use joiner_model::{SignedDuration, Timestamp, Unplaced};
 
 use crate::time::later;
 
@@ -14,6 +14,10 @@ pub(super) struct PodBatch {
     pub overtaken: bool,
     /// The last plan found no room for this many pods.
     pub unplaced: usize,
+    /// These pods were left out of the running job, for their futile launches.
+    pub held: Vec<Unplaced>,
+    /// This was the revision of the launch history when they were chosen.
+    pub history_revision: u64,
     /// This was the index's revision when the last plan was begun.
     pub planned_revision: u64,
     /// The pods without room are planned again at this time, even if no new pod comes.

@@ -6,10 +6,10 @@ use joiner_model::metrics::{
 use joiner_model::{ConsolidationPolicy, DisruptionReason, SignedDuration};
 
 use super::super::report::{describe, list_names};
-use super::{CommandProgress, CommandStage, Execution, is_booting, release};
-use crate::cache::StateNodeId;
+use super::{CommandProgress, CommandStage, Execution, release};
 use crate::context::Context;
 use crate::decision_reason::DecisionReason;
+use crate::futile_launches;
 use crate::interface::Decision;
 use crate::node_claims;
 use crate::time::seconds;
@@ -69,8 +69,7 @@ impl Execution {
         CommandProgress::Committed(pods)
     }
 
-    /// Calls the command off. A replacement that is initialized stays, as room that the next search
-    /// may use or remove.
+    /// Calls the command off. A replacement stays only if other pods have come to it.
     pub fn abort(&self, cx: &mut Context, why: &str) {
         for candidate in self
             .remaining(&cx.cache)
@@ -87,15 +86,8 @@ impl Execution {
             candidate.record_event(cx, event, &format!("Disruption was called off: {why}"));
         }
         for name in &self.replacements {
-            let booting = cx.cache.claim(name).is_some_and(|claim| is_booting(claim));
-            if booting
-                && cx
-                    .cache
-                    .nominated_pods(&StateNodeId::Claim(name.clone()))
-                    .next()
-                    .is_none()
-            {
-                node_claims::terminate(cx, name, DecisionReason::DisruptionUndone, None);
+            if let Some(claim) = cx.cache.claim(name).cloned() {
+                futile_launches::remove_replacement(cx, &claim);
             }
         }
         let failures = VoluntaryDisruptionQueueFailures {

@@ -4,14 +4,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use joiner_model::{DisruptionReason, Pod};
+use joiner_model::{ConditionType, DisruptionReason, Pod};
 use joiner_planner::consolidate::needs_room;
 
 use super::super::blockers::ignores_pod_blockers;
 use super::super::evaluator::Evaluator;
 use super::{AbortReason, Execution, is_booting};
 use crate::buffer_pods::is_buffer_pod;
-use crate::cache::{Index, is_ready};
+use crate::cache::{Index, awaits_taint, is_ready};
 use crate::context::Context;
 use crate::solve::disruption::keep_pods;
 
@@ -44,9 +44,21 @@ impl Execution {
     }
 
     pub fn are_replacements_ready(&self, index: &Index) -> Result<bool, AbortReason> {
-        self.replacements.iter().try_fold(true, |ready, name| {
-            match index.claim(name).filter(|claim| claim.deleted.is_none()) {
+        let mut awaited = self.replacements.iter().chain(&self.unproven);
+        awaited.try_fold(true, |ready, name| {
+            let claim = index.claim(name);
+            if let Some(verdict) = claim
+                .and_then(|claim| claim.status.conditions.get(ConditionType::PodsAccepted))
+                .filter(|verdict| verdict.status == Some(false))
+            {
+                return Err(AbortReason::Failed(format!(
+                    "its replacement {name} is of no use: {}",
+                    verdict.message
+                )));
+            }
+            match claim.filter(|claim| claim.deleted.is_none()) {
                 Some(claim) => Ok(ready
+                    && !awaits_taint(claim)
                     && !is_booting(claim)
                     && index.node_of(claim).is_some_and(|node| is_ready(node))),
                 None => Err(AbortReason::Failed(format!(
