@@ -40,6 +40,8 @@ impl World {
         };
         strict.set_rate_factor(settings.rate_factor);
         let mut sim = Sim::at(Timestamp::now(), catalog_of(&["c5", "m5", "r5"]), seed);
+        // The engine tags instances with this name, and the provider lists only those that have its own.
+        sim.config.cluster_name.clone_from(&settings.cluster_name);
         sim.apply(Object::from(ClassBuilder(class(json!({})))));
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
@@ -155,8 +157,9 @@ fn launches_with_faults_and_crashes_create_one_instance_each() {
     let launched = || strict.edit("DescribeInstances", |all| all.len());
     for wanted in (WAVE..=nodes).step_by(WAVE) {
         // A few pods come first, so that each wave has both single and shared fleets.
-        sim.scale("web", (wanted - WAVE + 3) as u32);
-        sim.run_for(secs(3));
+        let few = wanted - WAVE + 3;
+        sim.scale("web", few as u32);
+        sim.expect(hours(1), |sim| sim.cluster().claims().count() >= few);
         sim.scale("web", wanted as u32);
         let midway = wanted - sim.rng.usize(..WAVE);
         sim.expect(hours(1), |_| launched() >= midway);
