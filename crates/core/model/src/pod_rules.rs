@@ -5,7 +5,10 @@ use crate::{Pod, PodSpec, Selector, keys};
 impl Pod {
     /// Whether anything that the pod itself asks for may depend on its node's zone.
     pub fn minds_zone(&self) -> bool {
-        self.needs_scheduler || !self.volume_claims.is_empty() || self.spec.minds_zone()
+        self.needs_scheduler
+            || !self.volume_claims.is_empty()
+            || !self.inline_disks.is_empty()
+            || self.spec.minds_zone()
     }
 }
 

@@ -301,3 +301,27 @@ fn a_state_node_takes_what_its_state_and_room_allow() {
         assert_eq!(faults, expected);
     }
 }
+
+#[test]
+fn a_fallback_zone_must_suit_the_pool_and_the_pods() {
+    let in_a = || Requirement::equals(keys::ZONE, "a");
+    let with_fallback = |edit: &dyn Fn(&mut Case)| {
+        edited(|case| {
+            edit(case);
+            let last = case.plan.nodes.last_mut().unwrap();
+            last.fallback_zones = vec!["b".into()];
+        })
+    };
+    assert_eq!(with_fallback(&|_| {}), "");
+    assert_eq!(
+        with_fallback(&|case| case.pool().template.requirements.push(in_a())),
+        "FallbackZone"
+    );
+    let zonal = spec("zonal", |spec| spec.node_selector = Selector(vec![in_a()]));
+    assert_eq!(
+        with_fallback(&|case| {
+            case.buy("a", &[&zonal]);
+        }),
+        "FallbackZone"
+    );
+}

@@ -54,6 +54,7 @@ fn a_spot_claim_falls_back_to_the_zone_that_has_capacity() {
     sim.settle();
     assert!(sim.all_running());
     assert_eq!(largest_share(&sim, &[keys::ZONE]), 1.0);
+    assert!(sim.log.recorded("InsufficientCapacityError").is_empty());
 }
 
 #[test]
