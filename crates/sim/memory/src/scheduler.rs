@@ -109,16 +109,20 @@ impl Scheduler {
         };
         let may_preempt = !pod.never_preempts
             && (cluster.lowest_priority).is_some_and(|lowest| lowest < pod.spec.priority);
-        let mut node_infos: Vec<_> = match filters.pinned_to() {
+        let reachable = || match filters.pinned_to() {
             Some(info) => vec![info],
-            None if !may_preempt && !cluster.free_room.may_hold(&pod.spec) => {
-                self.next_node += cluster.node_infos.len();
-                return ScheduleResult::Unschedulable;
-            }
             None => cluster.node_infos().collect(),
         };
+        let wanted = nodes_to_score(cluster.node_infos.len());
+        // In a large cluster, a search that would visit every node skips those without room.
+        let with_room = (filters.pinned_to().is_none() && cluster.node_infos.len() > wanted)
+            .then(|| cluster.free_room.fewer_than(wanted, &pod.spec))
+            .flatten();
+        let mut node_infos = with_room.map_or_else(reachable, |names| {
+            let infos = names.into_iter().map(|name| &cluster.node_infos[name]);
+            infos.collect()
+        });
         let start = self.next_node % node_infos.len().max(1);
-        let wanted = nodes_to_score(node_infos.len());
         node_infos.rotate_left(start);
         let searched = node_infos.iter().copied().inspect(|_| self.next_node += 1);
         let feasible: Vec<_> = searched
@@ -128,7 +132,9 @@ impl Scheduler {
         match score::best(cluster, pod, &feasible, &mut self.rng) {
             Some(info) => ScheduleResult::Bind(info.node.name.clone()),
             None if !may_preempt => ScheduleResult::Unschedulable,
-            None => preemption(pod, &filters, &node_infos).unwrap_or(ScheduleResult::Unschedulable),
+            None => {
+                preemption(pod, &filters, &reachable()).unwrap_or(ScheduleResult::Unschedulable)
+            }
         }
     }
 }

@@ -1,5 +1,5 @@
-//! Tells at once that no node which a pod tolerates has the CPU and memory for it. That is why nearly
-//! all attempts fail while a cluster grows.
+//! Finds the few nodes that a pod tolerates and that have the CPU and memory for it. While a cluster
+//! grows, there are mostly none.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -46,25 +46,31 @@ impl FreeRoom {
         }
     }
 
-    /// Returns false if no node can take such a pod without preemption.
-    pub fn may_hold(&self, spec: &PodSpec) -> bool {
-        spec.requests.pods == 0
-            || self.0.iter().any(|(taints, rooms)| {
-                taints.iter().all(|taint| spec.tolerates(taint)) && any_holds(rooms, &spec.requests)
-            })
+    /// Returns the names of the nodes that may have room for such a pod, if they are fewer than
+    /// `most`.
+    pub fn fewer_than(&self, most: usize, spec: &PodSpec) -> Option<Vec<&str>> {
+        let tolerated =
+            (self.0.iter()).filter(|(taints, _)| taints.iter().all(|taint| spec.tolerates(taint)));
+        let mut names = Vec::new();
+        for (_, rooms) in tolerated {
+            names.extend(holding(rooms, &spec.requests).take(most - names.len()));
+        }
+        (names.len() < most && spec.requests.pods > 0).then_some(names)
     }
 }
 
-fn any_holds(rooms: &BTreeSet<Room>, requests: &Resources) -> bool {
-    let mut cpu = requests.cpu;
-    // Among the nodes with the same free CPU, one step finds any with enough memory.
-    while let Some((free_cpu, free_memory, _)) =
-        rooms.range((cpu, requests.memory, String::new())..).next()
-    {
-        if *free_memory >= requests.memory {
-            return true;
+fn holding<'r>(rooms: &'r BTreeSet<Room>, requests: &Resources) -> impl Iterator<Item = &'r str> {
+    let memory = requests.memory;
+    let from = move |cpu: i64| rooms.range((cpu, memory, String::new())..);
+    let mut rest = from(requests.cpu);
+    std::iter::from_fn(move || {
+        loop {
+            let (free_cpu, free_memory, name) = rest.next()?;
+            if *free_memory >= memory {
+                return Some(name.as_str());
+            }
+            // This skips all nodes with the same free CPU and too little memory.
+            rest = from(*free_cpu);
         }
-        cpu = *free_cpu;
-    }
-    false
+    })
 }
