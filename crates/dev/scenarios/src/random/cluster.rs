@@ -11,6 +11,8 @@ pub const FAMILIES: [&str; 3] = ["c6a", "m6a", "r6a"];
 /// The name of a workload that no pool can serve.
 pub const IMPOSSIBLE: &str = "impossible";
 const TEAM: &str = "team";
+/// No workload is below this, so each of them may get a new node.
+const PRIORITY_CUTOFF: i32 = -10;
 
 /// The objects that a random scenario has applied, and its source of randomness.
 pub struct Scenario {
@@ -55,6 +57,11 @@ impl Scenario {
                     .tolerate_all()
                     .cpu(pick(&mut rng, &["50m", "200m"])),
             );
+        }
+        if one_in(&mut rng, 8) {
+            sim.configure(|settings| settings.priority_cutoff = Some(PRIORITY_CUTOFF));
+            let placeholder = daemon_set("placeholder").tolerate_all().cpu("1500m");
+            sim.apply(placeholder.priority(PRIORITY_CUTOFF - 1));
         }
         if one_in(&mut rng, 8) {
             sim.apply(deployment(IMPOSSIBLE, 1).cpu("1000"));
@@ -103,6 +110,7 @@ impl Scenario {
             }
             _ => plain,
         };
+        workload = workload.priority(pick(rng, &[PRIORITY_CUTOFF, 0, 0, 0, 0, 1000]));
         if one_in(rng, 8) {
             workload = workload.do_not_disrupt();
         }

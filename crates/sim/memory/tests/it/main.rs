@@ -13,6 +13,7 @@ mod landing;
 mod leaving;
 mod lifecycle;
 mod partly_read;
+mod priority;
 mod provisioning;
 mod random;
 mod spot;
