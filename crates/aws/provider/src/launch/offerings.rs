@@ -16,7 +16,6 @@ const MAX_TYPES: usize = 60;
 /// This and the next are EC2's limits on one fleet.
 const MAX_TEMPLATES: usize = 50;
 const MAX_OVERRIDES: usize = 300;
-const EFA: &str = "vpc.amazonaws.com/efa";
 
 /// An offering that goes into the fleet, with its launch template.
 pub(super) struct FleetOffering<'a> {
@@ -59,8 +58,8 @@ impl Aws {
             let Some(image) = class.status.image_for(&candidate.labels) else {
                 continue;
             };
-            let efa_interfaces = if claim.requests.get(EFA) > 0 {
-                candidate.capacity.get(EFA)
+            let efa_interfaces = if claim.requests.get(keys::EFA) > 0 {
+                candidate.capacity.get(keys::EFA)
             } else {
                 0
             };
