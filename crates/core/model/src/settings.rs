@@ -71,7 +71,7 @@ impl Default for Settings {
             cluster_limits: Limits::new(),
             priority_cutoff: None,
             alternative_margin: 0.05,
-            fallback_margin: 0.3,
+            fallback_margin: 0.75,
             commitments: Vec::new(),
             interruption: InterruptionSettings::default(),
             join: JoinSettings::default(),

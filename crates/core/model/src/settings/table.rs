@@ -55,7 +55,7 @@ pub const CLUSTER_SETTINGS: &[Setting<Settings>] = &[
     },
     Setting {
         key: "fallback-margin",
-        default: "30%",
+        default: "75%",
         example: "0%",
         meaning: "How much dearer an on-demand NodeClaim's fallback types may be. EC2 launches one \
                   only if it has none of the cheaper types.",

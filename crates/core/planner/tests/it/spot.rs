@@ -274,9 +274,11 @@ fn on_demand_lists_fallbacks_within_their_margin() {
         listed
     };
     assert_eq!(listed(0.0), ["c5.large", "c6i.large"]);
+    assert_eq!(listed(0.3), ["c5.large", "c6i.large", "m5.large"]);
+    // The default reaches dearer families, and stops short of the next size, which costs double.
     assert_eq!(
         listed(Settings::default().fallback_margin),
-        ["c5.large", "c6i.large", "m5.large"]
+        ["c5.large", "c6i.large", "m5.large", "r6a.large"]
     );
     assert_eq!(listed(10.0).len(), 8);
 }
