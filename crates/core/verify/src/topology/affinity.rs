@@ -160,9 +160,19 @@ impl<'c, 'a> AffinityGroup<'c, 'a> {
                     (index.domain(waiting.1, key)).is_some_and(|domain| domains.contains(domain))
                 })
         };
-        let (id, entry) = self
-            .waiting
-            .remove(self.waiting.iter().position(may_go_first)?);
+        // Only one pod can go first, so it should be one that can follow no pod of another group.
+        let own: FxHashSet<_> = self.waiting.iter().map(|(id, _)| *id).collect();
+        let domains = |entry| {
+            self.terms
+                .iter()
+                .map(move |term| (&term.topology_key, index.domain(entry, &term.topology_key)))
+        };
+        let others = entries(index, &self.matching).filter(|(id, _)| !own.contains(id));
+        let served: FxHashSet<_> = others.flat_map(|(_, entry)| domains(entry)).collect();
+        let (first, _) = (self.waiting.iter().enumerate())
+            .filter(|(_, waiting)| may_go_first(waiting))
+            .min_by_key(|(_, waiting)| domains(waiting.1).all(|domain| served.contains(&domain)))?;
+        let (id, entry) = self.waiting.remove(first);
         bound_first.insert(id);
         Some((id, entry.position))
     }

@@ -230,3 +230,23 @@ fn a_daemon_set_satisfies_affinity_on_a_new_node() {
         "AntiAffinity"
     );
 }
+
+#[test]
+fn the_pod_that_can_follow_no_other_is_the_one_to_go_first() {
+    let narrow = spec("narrow", |spec| {
+        spec.affinity.push(term("narrow", keys::ZONE))
+    });
+    let broad = spec("broad", |spec| {
+        spec.affinity.push(AffinityTerm {
+            selector: Selector::default(),
+            ..term("any", keys::ZONE)
+        })
+    });
+    for zone in ["a", "b"] {
+        let faults = broken(|case| {
+            case.buy(zone, &[&narrow]);
+            in_zones(case, &broad, [1, 1, 0]);
+        });
+        assert_eq!(faults, "", "{zone}");
+    }
+}
