@@ -184,7 +184,15 @@ struct Search<'a> {
     solution: DisruptionSolution,
 }
 
-type Attempt = Result<Option<Command>, Box<Violation>>;
+/// Why a removal that the planner found yields no command.
+enum Rejection {
+    /// Its plan breaks a rule, which is a bug in the planner.
+    Fault(Box<Violation>),
+    /// Its plan is legal, but not while the nodes that are left for later keep their pods.
+    Indivisible,
+}
+
+type Attempt = Result<Option<Command>, Rejection>;
 
 impl Search<'_> {
     /// Makes an attempt with the packer and, if its plan breaks a rule, again with the simple
@@ -206,7 +214,8 @@ impl Search<'_> {
                 &RemovalSimulator::new(self.snapshot, method, self.churn_penalties),
             ) {
                 Ok(command) => return self.solution.commands.extend(command),
-                Err(fault) => self.solution.fault = Some(*fault),
+                Err(Rejection::Fault(fault)) => self.solution.fault = Some(*fault),
+                Err(Rejection::Indivisible) => {}
             }
         }
     }
@@ -223,18 +232,7 @@ impl Search<'_> {
             DisruptionReason::Empty => consolidate::remove_empty(simulator, &set.nodes, &at_once),
             DisruptionReason::Drifted => consolidate::replace(simulator, &set.nodes, &at_once),
             DisruptionReason::Underutilized if set.is_follow_up => {
-                let mut found = simulator.complete(&set.nodes).ok();
-                if found.is_none() && set.nodes.len() > 1 {
-                    found = set
-                        .nodes
-                        .chunks(1)
-                        .find_map(|node| simulator.complete(node).ok());
-                }
-                self.solution.abandoned = found.is_none();
-                SearchResult {
-                    found,
-                    ..SearchResult::default()
-                }
+                return self.follow_up(simulator, &set.nodes, &at_once);
             }
             DisruptionReason::Underutilized => {
                 let spans = budgets(span);
@@ -252,7 +250,7 @@ impl Search<'_> {
                     {
                         return Ok(found);
                     }
-                    Err(fault) if spans == at_once => return Err(fault),
+                    Err(rejection) if spans == at_once => return Err(rejection),
                     // The budget alone sets the size of the second try. A whole consolidation may
                     // be legal although its first command is not.
                     _ => {
@@ -270,6 +268,29 @@ impl Search<'_> {
             }
         };
         self.first_command(set.reason, finding, &at_once)
+    }
+
+    /// Goes on with the nodes that an earlier command left: all together, or else any one of them.
+    fn follow_up(
+        &mut self,
+        simulator: &RemovalSimulator,
+        nodes: &[String],
+        at_once: &RemovalBudgets,
+    ) -> Attempt {
+        let singles = nodes.chunks(1).filter(|_| nodes.len() > 1);
+        let sets = std::iter::once(nodes).chain(singles);
+        for found in sets.filter_map(|set| simulator.complete(set).ok()) {
+            let finding = SearchResult {
+                found: Some(found),
+                ..SearchResult::default()
+            };
+            match self.first_command(DisruptionReason::Underutilized, finding, at_once) {
+                Err(Rejection::Indivisible) => {}
+                attempt => return attempt,
+            }
+        }
+        self.solution.abandoned = true;
+        Ok(None)
     }
 
     fn is_worth_follow_ups(&self, command: &Command) -> bool {
@@ -355,19 +376,19 @@ impl Search<'_> {
         reason: DisruptionReason,
         found: NodeRemoval,
         nodes: Vec<String>,
-    ) -> Result<Command, Box<Violation>> {
-        let NodeRemoval {
-            removed,
-            mut plan,
-            saving,
-            ..
-        } = found;
-        let after = consolidate::without(self.snapshot, &nodes);
-        keep_pods(&mut plan, &after.pending);
-        if let Some(fault) = joiner_verify::check(&after, &plan).into_iter().next() {
-            return Err(Box::new(fault));
-        }
-        let later = removed
+    ) -> Result<Command, Rejection> {
+        let verified_for = |nodes: &[String]| {
+            let after = consolidate::without(self.snapshot, nodes);
+            let mut plan = found.plan.clone();
+            keep_pods(&mut plan, &after.pending);
+            match joiner_verify::check(&after, &plan).into_iter().next() {
+                Some(fault) => Err(Rejection::Fault(Box::new(fault))),
+                None => Ok(plan),
+            }
+        };
+        let plan = verified_for(&nodes)
+            .or_else(|_| verified_for(&found.removed).and(Err(Rejection::Indivisible)))?;
+        let later = (found.removed)
             .into_iter()
             .filter(|node| !nodes.contains(node))
             .collect();
@@ -376,7 +397,7 @@ impl Search<'_> {
             nodes,
             later,
             plan,
-            saving,
+            saving: found.saving,
         })
     }
 }
