@@ -16,7 +16,7 @@ use std::sync::Arc;
 use joiner_model::metrics::{Counter, PodsBound};
 use joiner_model::{
     ApiCall, ApiError, ApiResult, ConditionType, Kind, Node, NodeClaim, ObjectKey, Pod,
-    SignedDuration, Timestamp,
+    SignedDuration, Timestamp, keys,
 };
 use joiner_verify::BindingRound;
 
@@ -34,6 +34,9 @@ use crate::time::{later, seconds};
 const LANDING_LIMIT: SignedDuration = seconds(50);
 /// A node that does not initialize is held for at most this long after it registered.
 const BOOT_LIMIT: SignedDuration = seconds(300);
+/// Until then, it is held for at most this long against a pod of its own that could run there
+/// already. That pod may be the one that lifts the startup taint.
+const USABLE_LIMIT: SignedDuration = seconds(30);
 /// After initialization, a node waits at most this long for its DaemonSet pods, whose room other
 /// pods would take on an open node.
 const DAEMON_LIMIT: SignedDuration = seconds(30);
@@ -47,6 +50,8 @@ const PASS_INTERVAL: SignedDuration = SignedDuration::from_millis(200);
 pub(crate) struct PodBinder {
     /// These nodes are initialized and still landing.
     landing: BTreeMap<String, LandingNode>,
+    /// These nodes are not initialized, but have been usable for one of their pods since this time.
+    usable_since: BTreeMap<String, Timestamp>,
     holds: Holds,
     refusals: Refusals,
     next_pass: Option<Timestamp>,
@@ -74,6 +79,7 @@ impl Reconciler for PodBinder {
                 (Some(node), Some(id)) => self.reconcile_node(cx, &node, &id),
                 _ => {
                     self.landing.remove(name);
+                    self.usable_since.remove(name);
                     self.holds.forget(name);
                 }
             }
@@ -145,6 +151,7 @@ impl PodBinder {
             return self.track_landing(cx, node, &claim, id);
         }
         self.landing.remove(&node.name);
+        self.usable_since.remove(&node.name);
         if cx.cache.is_nominated(id) {
             expire_nominations(cx, node, id);
         }
@@ -163,13 +170,7 @@ impl PodBinder {
             .conditions
             .true_since(ConditionType::Initialized)
         else {
-            if cx.timers.is_due(
-                &ObjectKey::node(&node.name),
-                later(node.created, BOOT_LIMIT),
-            ) {
-                hold::release(cx, &node.name);
-            }
-            return;
+            return self.await_initialization(cx, node, id);
         };
         self.landing
             .entry(node.name.clone())
@@ -184,6 +185,23 @@ impl PodBinder {
                 blocked: false,
             });
         self.next_pass.get_or_insert(cx.after(PASS_INTERVAL));
+    }
+
+    /// Opens a node that is not initialized, once it has been held for long enough.
+    fn await_initialization(&mut self, cx: &mut Context, node: &Node, id: &StateNodeId) {
+        let key = ObjectKey::node(&node.name);
+        let mut limit = later(node.created, BOOT_LIMIT);
+        let since = self.usable_since.remove(&node.name).unwrap_or(cx.now);
+        if hold::keeps_own_pod_waiting(&cx.cache, node, id) {
+            self.usable_since.insert(node.name.clone(), since);
+            limit = limit.min(later(since, USABLE_LIMIT));
+        } else if is_ready(node) {
+            // Such a pod may yet be nominated.
+            cx.timers.requeue_at(key.clone(), cx.after(USABLE_LIMIT));
+        }
+        if cx.timers.is_due(&key, limit) {
+            hold::release(cx, &node.name);
+        }
     }
 
     /// Binds every pod that may be bound now. One binding can allow another, on this node or the
@@ -249,20 +267,31 @@ impl PodBinder {
                 .nominated_pods(id)
                 .any(|pod| !landing_ids.contains(id) || !may_bind(&cx.cache, &self.refusals, pod))
         });
+        // kube-scheduler would put these pods on the first node that opens.
+        let more_to_bind = self.landing.values().any(|it| it.binds_in_flight > 0)
+            || cx.cache.nominations.nodes().any(|id| {
+                let mut pods = cx.cache.nominated_pods(id);
+                !cx.cache.is_open_to_scheduler(id)
+                    && pods.any(|pod| may_bind(&cx.cache, &self.refusals, pod))
+            });
         for (node, landing) in self
             .landing
             .iter_mut()
             .filter(|(_, landing)| landing.binds_in_flight == 0)
         {
             let promised = || cx.cache.nominated_pods(&landing.id);
+            let left_to_scheduler = || {
+                promised().filter(|pod| {
+                    pod.node_name.is_none() && !may_bind(&cx.cache, &self.refusals, pod)
+                })
+            };
             let scheduler_needed = !cx.cache.settings().bind_pods
                 || !is_fully_known(&cx.cache, node)
-                || promised().any(|pod| {
-                    pod.node_name.is_none() && !may_bind(&cx.cache, &self.refusals, pod)
-                });
+                || left_to_scheduler().next().is_some();
             let awaits_replacements = promised().any(|pod| pod.node_name.is_some());
             let until = if (landing.blocked && more_to_come)
                 || (awaits_replacements && !scheduler_needed)
+                || (more_to_bind && must_share_a_node(left_to_scheduler()))
             {
                 landing.idle_since = None;
                 landing.limit
@@ -289,6 +318,16 @@ impl PodBinder {
 fn is_fully_known(index: &Index, node: &str) -> bool {
     index.node(node).is_some_and(|node| !node.partly_read)
         && index.pods_on(node).all(|pod| !pod.partly_read)
+}
+
+/// Returns whether any of these pods may be tied to another's node, by an affinity or a shared
+/// volume. If other pods take its room there, no new node can help it.
+fn must_share_a_node<'a>(mut pods: impl Iterator<Item = &'a Arc<Pod>>) -> bool {
+    let mut mounted = BTreeSet::new();
+    pods.any(|pod| {
+        (pod.spec.affinity.iter()).any(|term| term.topology_key == keys::HOSTNAME)
+            || (pod.volume_claims.iter()).any(|claim| !mounted.insert((&pod.namespace, claim)))
+    })
 }
 
 fn may_bind(index: &Index, refusals: &Refusals, pod: &Arc<Pod>) -> bool {

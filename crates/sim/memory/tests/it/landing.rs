@@ -87,6 +87,26 @@ fn a_node_is_cordoned_only_while_a_daemon_set_that_does_not_tolerate_the_taint_g
 }
 
 #[test]
+fn a_ready_node_is_held_only_briefly_against_a_pod_that_need_not_await_its_initialization() {
+    let mut sim = Sim::selling(&["c6a"], 1);
+    sim.cloud.timing.settle = mins(4);
+    sim.apply(pool("default").startup_taint("example.com/starting"));
+    sim.apply(deployment("installer", 1).tolerate("example.com/starting"));
+    sim.apply(deployment("web", 1));
+    sim.run_for(mins(2));
+    let is_placed = |name| sim.pods_of(name)[0].node_name.is_some();
+    assert!(
+        is_placed("installer") && !is_placed("web"),
+        "{}",
+        sim.describe()
+    );
+    assert!(!any_node(&sim, is_landing));
+    sim.run_for(mins(4));
+    assert!(sim.all_running(), "{}", sim.describe());
+    assert_eq!(sim.cloud.launches(), 1);
+}
+
+#[test]
 fn a_node_that_an_earlier_release_left_cordoned_is_opened() {
     let mut sim = cluster();
     sim.apply(deployment("web", 2));

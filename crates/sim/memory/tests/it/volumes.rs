@@ -29,6 +29,19 @@ fn a_single_pod_claim_costs_one_node_however_many_pods_want_it() {
 }
 
 #[test]
+fn pods_that_share_a_new_disk_do_not_lose_their_room_to_the_pods_of_slower_nodes() {
+    for seed in 0..6 {
+        let mut sim = Sim::selling(&["c6a"], seed);
+        sim.apply(pool("default").types(&["c6a.2xlarge"]));
+        sim.apply(deployment("web", 16).cpu("1500m"));
+        let writers = deployment("writer", 3).cpu("2");
+        apply_with_claim(&mut sim, &writers, Claim::Shared(AccessMode::ReadWriteOnce));
+        sim.settle();
+        assert!(sim.all_running(), "seed {seed}: {}", sim.describe());
+    }
+}
+
+#[test]
 fn each_local_claim_gets_one_node_with_instance_store_and_keeps_it() {
     let mut sim = cluster();
     apply_with_claim(&mut sim, &stateful_set("db", 2).cpu("100m"), Claim::Local);

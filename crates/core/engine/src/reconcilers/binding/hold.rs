@@ -8,10 +8,10 @@
 use std::collections::BTreeMap;
 
 use joiner_model::annotations::LANDING;
-use joiner_model::{Node, ObjectKey, SignedDuration, Timestamp};
+use joiner_model::{Effect, Node, ObjectKey, SignedDuration, Taint, Timestamp, keys};
 
 use crate::cache::{
-    Landing, NodeEdit, StateNodeId, blocks_daemon, has_lasting_cordon, is_landing, is_ready,
+    Index, Landing, NodeEdit, StateNodeId, blocks_daemon, has_lasting_cordon, is_landing, is_ready,
     needs_landing,
 };
 use crate::context::Context;
@@ -66,6 +66,21 @@ impl Holds {
     pub fn forget(&mut self, node: &str) {
         self.0.remove(node);
     }
+}
+
+/// Returns whether only the hold keeps one of a node's nominated pods off it: the node is Ready, and
+/// the pod tolerates its other taints and needs no resource that it has yet to report.
+pub(super) fn keeps_own_pod_waiting(index: &Index, node: &Node, id: &StateNodeId) -> bool {
+    let is_obstacle = |taint: &&Taint| {
+        taint.effect != Effect::PreferNoSchedule
+            && ![keys::LANDING_TAINT, keys::UNSCHEDULABLE_TAINT].contains(&taint.key.as_str())
+    };
+    is_ready(node)
+        && index.nominated_pods(id).any(|pod| {
+            pod.node_name.is_none()
+                && pod.spec.requests.fits_in(&node.allocatable)
+                && (node.taints.iter().filter(is_obstacle)).all(|taint| pod.spec.tolerates(taint))
+        })
 }
 
 /// Ends a node's landing. A cordon that someone else has set stays.
