@@ -319,6 +319,53 @@ fn both_commands_write_a_page_that_needs_nothing_else() {
     }
 }
 
+/// The day has consolidations whose nodes cannot go one at a time without breaking a spread.
+#[test]
+fn the_day_of_the_examples_has_no_findings() {
+    let day = ["--timeline", "examples/timeline.yaml", "--for", "24h"];
+    let ran = run(
+        joiner(&["simulate", "-f", "examples", "-o", "json"]).args(day),
+        "",
+    );
+    assert_eq!(ran.json()["warnings"], serde_json::json!([]));
+    assert_eq!(ran.code, 0, "{ran:#?}");
+}
+
+#[test]
+fn a_new_file_system_serves_pods_in_every_zone() {
+    let files = "---
+apiVersion: storage.k8s.io/v1
+kind: StorageClass
+metadata: {name: efs}
+provisioner: efs.csi.aws.com
+volumeBindingMode: WaitForFirstConsumer
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata: {name: files}
+spec: {accessModes: [ReadWriteMany], storageClassName: efs, resources: {requests: {storage: 1Gi}}}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: web}
+spec:
+  replicas: 2
+  selector: {matchLabels: {app: web}}
+  template:
+    metadata: {labels: {app: web}}
+    spec:
+      containers: [{name: web, image: web}]
+      volumes: [{name: files, persistentVolumeClaim: {claimName: files}}]
+      affinity:
+        podAntiAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - {topologyKey: topology.kubernetes.io/zone, labelSelector: {matchLabels: {app: web}}}
+";
+    let ran = simulate(&[POOL, files], timeline("events: []"), &["--for", "5m"]);
+    assert_eq!(ran.code, 0, "{ran:#?}");
+    assert_eq!(ran.json()["launches"], 2);
+}
+
 #[test]
 fn a_pod_that_could_have_a_node_and_still_waits_is_a_finding() {
     for (length, code, waiting) in [("20s", 1, &["default/web-0"][..]), ("5m", 0, &[])] {

@@ -87,7 +87,7 @@ impl Sim {
     }
 
     /// Attaches a pod's volumes to the node that it is about to be bound to. An unbound claim first
-    /// gets a free volume, or a new one in the node's zone.
+    /// gets a free volume or a new one, which is in the node's zone unless it is a file system.
     pub(super) fn attach_volumes(&mut self, pod: &Pod, node: &str) {
         let Some(node) = self
             .cluster
@@ -112,11 +112,16 @@ impl Sim {
                 None => format!("pvc-{}-{claim_name}", pod.namespace),
             };
             if !mount.bound {
+                // Without a driver and access modes, nothing says that the volume is no disk.
+                let is_file_system = mount.sharing == Sharing::Anywhere
+                    && mount.volume.driver.is_some()
+                    && !mount.claim.request.traits.access_modes.is_empty();
                 let provisioned = || Volume {
                     driver: mount.volume.driver.clone(),
                     node_terms: node
                         .labels
                         .get(keys::ZONE)
+                        .filter(|_| !is_file_system)
                         .map(|it| only_on(keys::ZONE, it))
                         .into_iter()
                         .collect(),
