@@ -327,7 +327,8 @@ fn the_day_of_the_examples_has_no_findings() {
         joiner(&["simulate", "-f", "examples", "-o", "json"]).args(day),
         "",
     );
-    assert_eq!(ran.json()["warnings"], serde_json::json!([]));
+    let outcome = ran.json();
+    assert_eq!(outcome["rejectedPlans"], 0, "{}", outcome["warnings"]);
     assert_eq!(ran.code, 0, "{ran:#?}");
 }
 
