@@ -13,6 +13,7 @@ use std::collections::BTreeSet;
 
 use joiner_engine::Index;
 use joiner_model::{Kind, Object, Pod, keys};
+use joiner_planner::consolidate::may_follow;
 use joiner_sim_memory::NodeInfo;
 
 use crate::{Sim, SimExt, mins};
@@ -57,7 +58,8 @@ fn settles(sim: &mut Sim) -> Result<(), String> {
 }
 
 /// Checks that no pod is Pending, unless it was made to fit nowhere, a NodePool's limit is in its
-/// way, or it must share a node with pods that are gone or have no room beside them.
+/// way, or it must share a node with pods that are gone, are held on a draining node, or have no
+/// room beside them.
 fn no_placeable_pod_waits(sim: &Sim, scenario: &cluster::Scenario) -> Result<(), String> {
     let mut waiting: BTreeSet<_> = sim.waiting_pods().iter().map(|pod| pod.id()).collect();
     waiting.retain(|id| !id.contains(cluster::IMPOSSIBLE));
@@ -82,7 +84,18 @@ fn no_placeable_pod_waits(sim: &Sim, scenario: &cluster::Scenario) -> Result<(),
         }
     }
     let is_held = claims::held_by_volume(sim);
-    for pod in sim.waiting_pods().iter().filter(|pod| is_held(pod)) {
+    let follows_draining = |pod: &Pod| {
+        let mut draining = sim.cluster().node_infos().filter(|info| {
+            let mut taints = info.node.taints.iter();
+            taints.any(|taint| taint.key == keys::DISRUPTED_TAINT)
+        });
+        draining.any(|info| info.pods.values().any(|leader| may_follow(pod, leader)))
+    };
+    for pod in sim
+        .waiting_pods()
+        .iter()
+        .filter(|pod| is_held(pod) || follows_draining(pod))
+    {
         waiting.remove(&pod.id());
     }
     require(waiting.is_empty(), || {
