@@ -246,7 +246,7 @@ fn a_thousand_nodes_launch_within_the_request_rates() {
 }
 
 #[test]
-fn with_no_capacity_for_the_first_choice_the_next_pass_launches_another_type() {
+fn with_no_capacity_for_the_first_choice_the_same_fleet_launches_another_type() {
     let World {
         mut sim, strict, ..
     } = World::new(1, false);
@@ -258,22 +258,9 @@ fn with_no_capacity_for_the_first_choice_the_next_pass_launches_another_type() {
             .require(keys::ZONE, &[ZONES[0]]),
     );
     sim.apply(deployment("web", 1).cpu("1"));
-    let fleets = || {
-        strict
-            .requests_for("ec2:CreateFleet")
-            .into_iter()
-            .filter(|request| !request.is_dry_run())
-    };
-    sim.expect(mins(1), |_| fleets().count() == 1);
-    sim.expect(secs(3), |_| fleets().count() == 2);
     sim.expect(mins(5), Sim::all_running);
-    let asked: Vec<_> = fleets()
-        .map(|fleet| {
-            fleet
-                .params
-                .get("LaunchTemplateConfigs.1.Overrides.1.InstanceType")
-                .to_owned()
-        })
-        .collect();
-    assert_eq!(asked, ["c5.large", "m5.large"]);
+    assert_eq!(fleets(&strict).len(), 1);
+    let first = "LaunchTemplateConfigs.1.Overrides.1.InstanceType";
+    assert_eq!(fleets(&strict)[0].params.get(first), "c5.large");
+    assert_eq!(strict.instances()[0]["instanceType"], "m5.large");
 }

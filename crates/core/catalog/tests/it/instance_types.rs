@@ -354,7 +354,7 @@ fn the_lowest_size_seen_replaces_the_estimate_until_the_class_changes() {
 }
 
 #[test]
-fn types_that_cannot_boot_the_image_or_take_the_interfaces_are_left_out() {
+fn types_that_cannot_take_the_configured_interfaces_are_left_out() {
     let settings = Settings::default();
     let tracking = json!({"connectionTracking": {"udpTimeout": 30}});
     let fourth = json!({"networkInterfaces": [
@@ -362,8 +362,6 @@ fn types_that_cannot_boot_the_image_or_take_the_interfaces_are_left_out() {
         {"networkCardIndex": 0, "deviceIndex": 3, "interfaceType": "interface"},
     ]});
     for (name, spec, is_offered) in [
-        ("a1.large", json!({}), false),
-        ("a1.large", json!({"amiFamily": "Bottlerocket"}), true),
         ("m4.large", tracking.clone(), false),
         ("m5.metal", tracking.clone(), false),
         ("m5.large", tracking, true),
@@ -376,5 +374,19 @@ fn types_that_cannot_boot_the_image_or_take_the_interfaces_are_left_out() {
             &InstanceTypeInputs::new(&settings),
         );
         assert_eq!(found.is_some(), is_offered, "{name} with {spec}");
+    }
+}
+
+#[test]
+fn the_first_graviton_cannot_boot_al2023() {
+    // The built-in catalogue has no price for a1, so another Arm type is given its name.
+    let mut catalog = built_in("us-east-1").unwrap();
+    catalog.types.retain(|entry| entry.name == "m6g.large");
+    catalog.types[0].name = "a1.large".into();
+    let settings = Settings::default();
+    let inputs = InstanceTypeInputs::new(&settings);
+    for (family, offered) in [("AL2023", 0), ("Bottlerocket", 1)] {
+        let types = instance_types(&catalog, &class(json!({"amiFamily": family})), &inputs);
+        assert_eq!(types.len(), offered, "{family}");
     }
 }
