@@ -182,6 +182,17 @@ impl RemovalSimulator<'_> {
         Ok(())
     }
 
+    /// Returns the nodes that could each go without taking their pool further past its spot shares.
+    pub(super) fn keeping_spot_shares(&self, names: &[String]) -> Vec<String> {
+        let no_plan = Plan::default();
+        let keeps_shares = |name: &&String| {
+            self.state_node(name).is_none_or(|state_node| {
+                !is_spot(state_node) || self.more_crowded(&[state_node], &no_plan).is_empty()
+            })
+        };
+        names.iter().filter(keeps_shares).cloned().collect()
+    }
+
     /// Returns the nodes whose zone or spot pool would be past its share without `set`.
     pub(super) fn crowded_nodes(&self, set: &[&StateNode]) -> BTreeSet<&str> {
         let no_plan = Plan::default();

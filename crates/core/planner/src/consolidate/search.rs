@@ -29,7 +29,26 @@ const RETRIES: usize = 2;
 
 /// Finds the removal among `candidates` that saves most beyond its minimum saving, as far as one
 /// pass can tell.
+///
+/// Nodes whose removal takes their pool further past its spot shares are tried only when no other
+/// can go. So a pool that shrinks gives up its crowded zones and types first.
 pub fn consolidate(
+    simulator: &RemovalSimulator,
+    candidates: &[String],
+    allowed_disruptions: &RemovalBudgets,
+    cache: &mut SearchCache,
+) -> SearchResult {
+    let preferred = simulator.keeping_spot_shares(candidates);
+    let mut result = search(simulator, &preferred, allowed_disruptions, cache);
+    if preferred.len() < candidates.len() && result.found.is_none() && !result.unfinished {
+        let refused = result.refused;
+        result = search(simulator, candidates, allowed_disruptions, cache);
+        result.refused.extend(refused);
+    }
+    result
+}
+
+fn search(
     simulator: &RemovalSimulator,
     candidates: &[String],
     allowed_disruptions: &RemovalBudgets,

@@ -46,6 +46,33 @@ fn the_nodes_that_ec2_gives_keep_the_shares_through_consolidation() {
 }
 
 #[test]
+fn a_half_empty_pool_shrinks_in_all_its_zones() {
+    let mut sim = Sim::selling(&["c6a"], 1);
+    sim.apply(pool("default").spot());
+    let mut nodes = Vec::new();
+    // The nodes of the first zone are the fullest, so by cost alone they would be the ones to stay.
+    for (zone, pods) in ZONES.into_iter().zip([4, 3, 3]) {
+        for _ in 0..8 {
+            let node = sim.add_node_with("default", "c6a.2xlarge", zone, |node| {
+                node.labels
+                    .insert(keys::CAPACITY_TYPE.into(), "spot".into());
+            });
+            nodes.extend(std::iter::repeat_n(node, pods));
+        }
+    }
+    let nodes: Vec<_> = nodes.iter().map(String::as_str).collect();
+    sim.place(deployment("web", 80).cpu("1"), &nodes);
+    sim.settle();
+    assert_eq!(sim.node_names().len(), 12, "{}", sim.describe());
+    assert_eq!(
+        largest_share(&sim, &[keys::ZONE]),
+        1.0 / 3.0,
+        "{}",
+        sim.describe()
+    );
+}
+
+#[test]
 fn a_spot_claim_falls_back_to_the_zone_that_has_capacity() {
     let mut sim = spot_cluster();
     lacking(&mut sim, &ZONES[..2]);
