@@ -42,6 +42,17 @@ fn pods_that_share_a_new_disk_do_not_lose_their_room_to_the_pods_of_slower_nodes
 }
 
 #[test]
+fn a_node_is_kept_for_a_pod_that_needs_its_local_volume_and_the_room_of_a_placeholder() {
+    let mut sim = cluster();
+    sim.configure(|settings| settings.priority_cutoff = Some(-10));
+    sim.apply(daemon_set("spare").cpu("1500m").priority(-100));
+    apply_with_claim(&mut sim, &stateful_set("db", 1).cpu("1"), Claim::Local);
+    sim.run_for(mins(5));
+    assert!(sim.pods_of("db")[0].ready, "{}", sim.describe());
+    assert_eq!(sim.cloud.launches(), 1);
+}
+
+#[test]
 fn each_local_claim_gets_one_node_with_instance_store_and_keeps_it() {
     let mut sim = cluster();
     apply_with_claim(&mut sim, &stateful_set("db", 2).cpu("100m"), Claim::Local);
