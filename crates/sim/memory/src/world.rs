@@ -203,14 +203,18 @@ impl Sim {
     /// more than 12 hours.
     pub fn try_settle(&mut self) -> bool {
         self.last_activity = self.now;
+        let mut last_left_out = self.now;
         self.run_until(SETTLE_LIMIT, |sim| {
-            sim.now >= later(sim.last_activity, QUIET) && !sim.awaits_a_join()
+            // Consolidation needs its quiet time again once a type has come back.
+            if sim.leaves_out_a_working_type() {
+                last_left_out = sim.now;
+            }
+            sim.now >= later(sim.last_activity.max(last_left_out), QUIET) && !sim.awaits_a_join()
         })
     }
 
-    /// Returns whether an instance has yet to join, an EC2NodeClass is backing off or leaves out a
-    /// type that no longer fails, or a futile launch still counts. A Windows boot and these pauses
-    /// may each outlast the quiet time.
+    /// Returns whether an instance has yet to join, an EC2NodeClass is backing off, or a futile
+    /// launch still counts. A Windows boot and these pauses may each outlast the quiet time.
     fn awaits_a_join(&self) -> bool {
         self.cluster
             .claims()
@@ -219,16 +223,19 @@ impl Sim {
                 .cluster
                 .classes()
                 .any(|class| class.backoff().is_some_and(|it| it.until.is_some()))
-            || self.engine().is_some_and(|engine| {
-                let marks = engine.index().unavailable_offerings().keys();
-                marks
-                    .filter_map(|mark| mark.as_unusable_type())
-                    .any(|(_, name)| {
-                        !self.cloud.refused_types.contains(name)
-                            && !self.cloud.unbootable_types.contains(name)
-                    })
-            })
             || self.cluster.pools().any(|pool| has_futile_launches(pool))
+    }
+
+    fn leaves_out_a_working_type(&self) -> bool {
+        self.engine().is_some_and(|engine| {
+            let marks = engine.index().unavailable_offerings().keys();
+            marks
+                .filter_map(|mark| mark.as_unusable_type())
+                .any(|(_, name)| {
+                    !self.cloud.refused_types.contains(name)
+                        && !self.cloud.unbootable_types.contains(name)
+                })
+        })
     }
 
     fn next_moment(&self) -> Option<Timestamp> {
