@@ -132,9 +132,8 @@ impl Scheduler {
         match score::best(cluster, pod, &feasible, &mut self.rng) {
             Some(info) => ScheduleResult::Bind(info.node.name.clone()),
             None if !may_preempt => ScheduleResult::Unschedulable,
-            None => {
-                preemption(pod, &filters, &reachable()).unwrap_or(ScheduleResult::Unschedulable)
-            }
+            None => preemption(cluster, pod, &filters, &reachable())
+                .unwrap_or(ScheduleResult::Unschedulable),
         }
     }
 }
@@ -147,14 +146,22 @@ fn nodes_to_score(nodes: usize) -> usize {
 
 /// Chooses the least important pods whose deletion makes room. It helps only where resources are
 /// all that is lacking.
-fn preemption(pod: &Pod, filters: &Filters, node_infos: &[&NodeInfo]) -> Option<ScheduleResult> {
+fn preemption(
+    cluster: &SimCluster,
+    pod: &Pod,
+    filters: &Filters,
+    node_infos: &[&NodeInfo],
+) -> Option<ScheduleResult> {
     let victims_on = |info: &&NodeInfo| {
         let mut lower: Vec<_> = info
             .pods
             .values()
             .filter(|other| other.spec.priority < pod.spec.priority)
             .collect();
-        if lower.is_empty() || !filters.pass_ignoring_resources(info) {
+        if lower.is_empty()
+            || !filters.pass_ignoring_resources(info)
+            || !topology::affinity_outlasts_victims(cluster, pod, info)
+        {
             return None;
         }
         lower.sort_by_key(|other| {

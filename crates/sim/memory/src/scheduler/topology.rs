@@ -135,7 +135,7 @@ impl<'a> TopologyFilter<'a> {
             forbidden_keys: forbidden.iter().map(|(key, _)| *key).collect(),
             forbidden,
             affinity: &spec.affinity,
-            affinity_domains: affinity_domains(cluster, pod),
+            affinity_domains: affinity_domains(cluster, pod, |_| true),
         }
     }
 
@@ -173,19 +173,38 @@ fn too_full<'a>(cluster: &'a SimCluster, pod: &Pod, spread: &'a Spread) -> Vec<D
         .collect()
 }
 
-fn affinity_domains<'a>(cluster: &'a SimCluster, pod: &'a Pod) -> Option<BTreeSet<Domain<'a>>> {
+/// Returns whether a pod's affinity is met on a node even without the node's pods of a lower
+/// priority. kube-scheduler preempts only there, so a pod never evicts what it must be near.
+pub fn affinity_outlasts_victims(cluster: &SimCluster, pod: &Pod, info: &NodeInfo) -> bool {
+    let stays = |other: &Pod| {
+        other.spec.priority >= pod.spec.priority
+            || other.node_name.as_ref() != Some(&info.node.name)
+    };
+    affinity_domains(cluster, pod, stays).is_none_or(|domains| {
+        pod.spec.affinity.iter().all(|term| {
+            domain(&term.topology_key, &info.node.labels).is_some_and(|it| domains.contains(&it))
+        })
+    })
+}
+
+fn affinity_domains<'a>(
+    cluster: &'a SimCluster,
+    pod: &'a Pod,
+    counts: impl Fn(&Pod) -> bool,
+) -> Option<BTreeSet<Domain<'a>>> {
     let terms = &pod.spec.affinity;
     if terms.is_empty() {
         return None;
     }
     let meets_all = |other: &Pod| terms.iter().all(|term| selects(cluster, pod, term, other));
-    let domains: BTreeSet<_> = (bound_pods(cluster).filter(|(other, _)| meets_all(other)))
-        .flat_map(|(_, labels)| {
-            terms
-                .iter()
-                .filter_map(|term| domain(&term.topology_key, labels))
-        })
-        .collect();
+    let domains: BTreeSet<_> = (bound_pods(cluster)
+        .filter(|(other, _)| counts(other) && meets_all(other)))
+    .flat_map(|(_, labels)| {
+        terms
+            .iter()
+            .filter_map(|term| domain(&term.topology_key, labels))
+    })
+    .collect();
     // As in kube-scheduler, the first pod of a group with affinity to itself may go anywhere.
     if domains.is_empty() && meets_all(pod) {
         None

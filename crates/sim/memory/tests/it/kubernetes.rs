@@ -108,6 +108,19 @@ fn an_important_pod_preempts_as_few_as_it_must() {
 }
 
 #[test]
+fn a_pod_does_not_preempt_the_pod_that_it_must_be_near() {
+    let (mut sim, _) = cluster(&[0]);
+    sim.apply(deployment("cache", 1).cpu("3"));
+    sim.run_for(mins(1));
+    let leader = sim.pods_of("cache")[0].id();
+    let web = deployment("web", 1).cpu("2").priority(1000);
+    sim.apply(web.near("cache", keys::HOSTNAME));
+    sim.run_for(mins(5));
+    assert_eq!(sim.pods_of("cache")[0].id(), leader);
+    assert_eq!(sim.waiting_pods().len(), 1);
+}
+
+#[test]
 fn a_rollout_keeps_three_quarters_ready_and_adds_a_quarter_at_most() {
     let (mut sim, _) = cluster(&[0, 1]);
     sim.apply(deployment("web", 8));
