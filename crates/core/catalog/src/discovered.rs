@@ -92,6 +92,17 @@ impl DiscoveredCapacity {
         reports.without_pod_enis.insert(instance_type.to_owned())
     }
 
+    /// Returns the lowest capacity and allocatable that an instance type has reported under `class`
+    /// as it is now.
+    pub fn reported(&self, class: &NodeClass, instance_type: &str) -> Option<&[Resources; 2]> {
+        self.current_reports(class)?.by_type.get(instance_type)
+    }
+
+    fn current_reports(&self, class: &NodeClass) -> Option<&ClassReports> {
+        let reports = self.by_class.get(&class.name);
+        reports.filter(|seen| seen.revision == ClassRevision::of(class))
+    }
+
     fn reports_of(&mut self, class: &NodeClass) -> &mut ClassReports {
         let revision = ClassRevision::of(class);
         let reports = self.by_class.entry(class.name.clone()).or_default();
@@ -110,11 +121,7 @@ impl DiscoveredCapacity {
 
     /// Replaces the estimates of these instance types with what has been reported.
     pub(crate) fn correct(&self, class: &NodeClass, types: &mut [InstanceType]) {
-        let Some(reports) = self
-            .by_class
-            .get(&class.name)
-            .filter(|seen| seen.revision == ClassRevision::of(class))
-        else {
+        let Some(reports) = self.current_reports(class) else {
             return;
         };
         for instance_type in types {

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use joiner_catalog::{DiscoveredCapacity, InstanceTypeInputs};
 use joiner_model::{
     CapacityType, Catalog, ConditionType, InstanceType, Kind, NodeClaim, NodeClass, NodeOverlay,
-    NodePool, Object, StateNode, keys,
+    NodePool, Object, Resources, StateNode, keys,
 };
 use rustc_hash::FxHashMap;
 
@@ -97,8 +97,10 @@ impl Index {
         self.supply_changed();
     }
 
-    /// Learns from the nodes that were seen before their NodePool or EC2NodeClass was.
+    /// Learns from the nodes and stored sizes that were seen before their NodePool or EC2NodeClass
+    /// was.
     pub(super) fn learn_capacities(&mut self) {
+        self.recall_sizes();
         let unused = self
             .nodes
             .node_entries()
@@ -151,19 +153,30 @@ impl Index {
         };
         let drifted = differs(keys::CLASS_HASH) == Some(true)
             && differs(keys::CLASS_HASH_VERSION) != Some(true);
-        if !drifted
-            && self.instance_types.observed.record(
-                class,
-                instance_type,
-                &node.capacity,
-                &node.allocatable,
-            )
-        {
-            self.instance_types.observed_revision += 1;
-            self.supply_changed();
+        if !drifted {
+            let class = class.clone();
+            self.record_capacity(&class, instance_type, &node.capacity, &node.allocatable);
         }
         if let Some(entry) = self.nodes.node_entry_mut(name) {
             entry.capacity_learned = true;
+        }
+    }
+
+    pub(super) fn discovered(&self) -> &DiscoveredCapacity {
+        &self.instance_types.observed
+    }
+
+    pub(super) fn record_capacity(
+        &mut self,
+        class: &NodeClass,
+        instance_type: &str,
+        capacity: &Resources,
+        allocatable: &Resources,
+    ) {
+        let observed = &mut self.instance_types.observed;
+        if observed.record(class, instance_type, capacity, allocatable) {
+            self.instance_types.observed_revision += 1;
+            self.supply_changed();
         }
     }
 

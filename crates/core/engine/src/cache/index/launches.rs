@@ -6,6 +6,7 @@
 //! | `history` | Counting the futile launches of each pod |
 //! | `holds` | Keeping pods out of plans, or away from a NodePool, for their futile launches |
 //! | `lessons` | The taints and DaemonSets that a NodePool's nodes turn out to get |
+//! | `sizes` | The instance types that turn out smaller than estimated |
 //!
 //! Nothing here reads the time. The reconciler `launch_guard` ends holds and lessons when they are
 //! due, so a command that is given a dump sees what the controller saw.
@@ -13,6 +14,7 @@
 mod history;
 mod holds;
 mod lessons;
+mod sizes;
 mod trial;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -72,6 +74,7 @@ impl Index {
             .lessons
             .insert(name.to_owned(), stored.lessons.clone());
         if old.unwrap_or_default() != stored.lessons {
+            self.recall_sizes();
             self.lessons_changed();
         }
     }

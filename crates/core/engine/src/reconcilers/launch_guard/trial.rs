@@ -33,6 +33,7 @@ const LATE_LABEL_LIMIT: SignedDuration = seconds(3600);
 
 pub(super) fn review(cx: &mut Context, claim: &NodeClaim) {
     learn_daemon_sets(cx, claim);
+    cx.cache.learn_size(claim, cx.now);
     if claim.status.provider_id.is_none() {
         // A launch that got no instance has cost nothing.
         return;

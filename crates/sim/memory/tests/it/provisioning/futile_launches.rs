@@ -342,6 +342,24 @@ fn a_node_that_is_too_small_says_so_and_is_removed() {
 }
 
 #[test]
+fn the_size_of_a_deleted_node_outlasts_a_restart() {
+    let mut sim = cluster(&["c6a"], 1);
+    sim.surprises.reserved_cpu = 500;
+    sim.apply(deployment("web", 1).cpu("1800m"));
+    sim.settle();
+    sim.crash();
+    sim.settle();
+    sim.scale("web", 2);
+    sim.settle();
+    assert_eq!(
+        (sim.instance_types(), sim.cloud.launches()),
+        (vec!["c6a.xlarge"; 2], 3),
+        "{}",
+        sim.describe()
+    );
+}
+
+#[test]
 fn launches_for_pods_that_have_gone_are_not_futile() {
     let mut sim = Sim::selling(&["c6a"], 1);
     sim.apply(pool("default"));

@@ -2,7 +2,7 @@
 //!
 //! Snapshots include both, so the next plan is made for the nodes as they will really be. The
 //! NodePool itself is not changed, and no node drifts. The real size of an instance type is learned
-//! in `instance_types`.
+//! in `instance_types`, and kept by `sizes`.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,6 +14,7 @@ use joiner_model::{
 use serde::{Deserialize, Serialize};
 
 use super::history::WINDOW;
+use super::sizes::LearnedSizes;
 use crate::cache::{Index, daemon_runs_on};
 use crate::time::{later, seconds};
 
@@ -28,6 +29,8 @@ pub(super) struct Lessons {
     taints: Vec<LearnedTaint>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     daemon_sets: Vec<LearnedDaemonSet>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sizes: Option<LearnedSizes>,
 }
 
 /// A taint that the NodePool's nodes get and keep.
@@ -262,6 +265,8 @@ impl Index {
             lessons
                 .daemon_sets
                 .retain_mut(|it| it.until > now || self.renew(pool, it, now));
+            lessons.sizes.take_if(|sizes| sizes.until <= now);
+            next.extend(lessons.sizes.iter().map(|it| it.until));
             next.extend(lessons.taints.iter().map(|it| it.until));
             next.extend(lessons.daemon_sets.iter().map(|it| it.until));
         }
