@@ -55,6 +55,7 @@ pub use plan::*;
 pub use plan_warning::*;
 pub use pod::*;
 pub use pool::*;
+pub use priority::Preemptors;
 pub use resources::*;
 pub use selector::*;
 pub use settings::*;

@@ -22,7 +22,7 @@ mod violation;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use joiner_model::{NodePhase, Plan, PlannedNode, Pod, Snapshot, StateNode};
+use joiner_model::{NodePhase, Plan, PlannedNode, Pod, Preemptors, Snapshot, StateNode};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use binding::BindingChecker;
@@ -119,6 +119,7 @@ fn check_state_nodes(snapshot: &Snapshot, placed: &PodsByNode, violations: &mut 
         .iter()
         .map(|state_node| (state_node.name.as_str(), state_node))
         .collect();
+    let preemptors = Preemptors::of(snapshot);
     for (name, pods) in placed {
         match state_nodes.get(name) {
             None => violations.push(Violation::of_node(name, Rule::UnknownNode)),
@@ -132,7 +133,7 @@ fn check_state_nodes(snapshot: &Snapshot, placed: &PodsByNode, violations: &mut 
                     pods.iter().copied(),
                     violations,
                 );
-                let room = room_for(snapshot, state_node, pods);
+                let room = room_for(snapshot, &preemptors, state_node, pods);
                 load.check(NodeView::of(state_node), &room, violations);
             }
         }
@@ -141,10 +142,15 @@ fn check_state_nodes(snapshot: &Snapshot, placed: &PodsByNode, violations: &mut 
 
 /// Returns the room on an existing node. It includes that of placeholder DaemonSets if all of the
 /// pods would preempt them.
-fn room_for<'a>(snapshot: &'a Snapshot, state_node: &'a StateNode, pods: &[&Pod]) -> NodeRoom<'a> {
+fn room_for<'a>(
+    snapshot: &'a Snapshot,
+    preemptors: &Preemptors,
+    state_node: &'a StateNode,
+    pods: &[&Pod],
+) -> NodeRoom<'a> {
     let settings = &snapshot.settings;
     let mut room = NodeRoom::of(snapshot, state_node, |_| true);
-    if pods.iter().all(|pod| settings.preempts_placeholders(pod)) {
+    if pods.iter().all(|pod| preemptors.includes(pod)) {
         let running = state_node.pods.iter().filter(|pod| pod.is_daemon());
         let awaited = fit::awaited_daemons(snapshot, state_node, |_| true);
         (running.map(|pod| &pod.spec))

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use joiner_model::{
     CapacityType, InstanceType, Labels, Limits, NodePool, Offering, PlannedNode, PoolSupply,
-    Requirement, Resources, Snapshot, keys,
+    Preemptors, Requirement, Resources, Snapshot, keys,
 };
 use rustc_hash::FxHashMap;
 
@@ -23,6 +23,7 @@ pub(crate) fn check<'a>(
 ) -> Vec<(NodeView<'a>, &'a PlannedNode)> {
     let mut checkers: BTreeMap<&str, PoolChecker> = BTreeMap::new();
     let mut slots: BTreeMap<&str, (u32, u32)> = BTreeMap::new();
+    let preemptors = Preemptors::of(snapshot);
     let mut views = Vec::new();
     for node in nodes {
         let Some(supply) = snapshot
@@ -39,7 +40,7 @@ pub(crate) fn check<'a>(
         let checker = checkers
             .entry(&node.pool)
             .or_insert_with(|| PoolChecker::new(snapshot, supply));
-        let Some(launch) = checker.check_purchase(node, violations) else {
+        let Some(launch) = checker.check_purchase(node, &preemptors, violations) else {
             continue;
         };
         if let Some(held) = &launch.offering.reservation {
@@ -166,10 +167,10 @@ impl<'a> PoolChecker<'a> {
     fn check_purchase(
         &mut self,
         node: &'a PlannedNode,
+        preemptors: &Preemptors,
         violations: &mut Vec<Violation>,
     ) -> Option<LaunchOption<'a>> {
-        let settings = &self.snapshot.settings;
-        let preempts = (node.pods.iter()).all(|pod| settings.preempts_placeholders(pod));
+        let preempts = (node.pods.iter()).all(|pod| preemptors.includes(pod));
         let location = (
             &*node.offering.zone,
             node.offering.capacity_type,

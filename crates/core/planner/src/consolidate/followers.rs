@@ -9,16 +9,9 @@ use joiner_model::{Effect, NodePhase, Pod, Resources, Snapshot, StateNode, keys}
 
 use super::KeepReason;
 
-/// Returns whether `leader` may be what satisfies a pod's required affinity on the hostname. A
-/// namespace selector is taken to select every namespace.
+/// Returns whether `leader` may be what satisfies a pod's required affinity on the hostname.
 pub fn may_follow(pod: &Pod, leader: &Pod) -> bool {
-    is_follower(pod)
-        && pod.spec.affinity.iter().all(|term| {
-            let in_scope = term.namespace_selector.is_some()
-                || term.namespaces.contains(&leader.namespace)
-                || (term.namespaces.is_empty() && pod.namespace == leader.namespace);
-            in_scope && term.selector.matches(&leader.spec.labels)
-        })
+    is_follower(pod) && pod.may_need(leader)
 }
 
 fn is_follower(pod: &Pod) -> bool {

@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 
 use itertools::Itertools;
-use joiner_model::{Effect, NodePool, PodSpec, Requirement, Selector, Taint, keys};
+use joiner_model::{Effect, NodePool, PodSpec, Preemptors, Requirement, Selector, Taint, keys};
 
 use crate::place::{AffordableRoom, InstanceTypeOptions, PlacementResult};
 use crate::problem::{
@@ -170,10 +170,10 @@ impl OfferFilter<'_, '_, '_> {
                 filter.unmet("the pod's volume", terms)
             })?;
         }
-        let preempts = (problem.snapshot.settings).preempts_placeholders(self.replica_group.sample);
+        let preempts = Preemptors::of(problem.snapshot).includes(self.replica_group.sample);
         self.pass_if(
             |offer| preempts || !targets.offers[offer].preempts,
-            |_| "the pod never preempts, and placeholder DaemonSets hold the room".to_owned(),
+            |_| "the pod cannot preempt, and placeholder DaemonSets hold the room".to_owned(),
         )?;
         self.daemons()?;
         self.size()?;

@@ -9,7 +9,7 @@ use std::rc::Rc;
 
 use fixedbitset::FixedBitSet;
 use itertools::Itertools;
-use joiner_model::{Requirement, Selector, Snapshot, Toleration, keys};
+use joiner_model::{Preemptors, Requirement, Selector, Snapshot, Toleration, keys};
 use rustc_hash::FxHashMap;
 
 use super::claims::Reach;
@@ -111,6 +111,7 @@ pub struct ClassBuilder<'b, 'a> {
     open: TargetSet,
     /// The targets whose room includes that of placeholder DaemonSets.
     preempting: TargetSet,
+    preemptors: Preemptors<'a>,
     mask_by_key: FxHashMap<MaskKey<'a>, usize>,
     partitions_by_keys: FxHashMap<(usize, Vec<usize>), Rc<[DomainPartition]>>,
     pub masks: Numbering<TargetSet>,
@@ -167,6 +168,7 @@ impl<'b, 'a> ClassBuilder<'b, 'a> {
             affinity_groups,
             open,
             preempting,
+            preemptors: Preemptors::of(snapshot),
             mask_by_key: FxHashMap::default(),
             partitions_by_keys: FxHashMap::default(),
             masks: Numbering::default(),
@@ -221,8 +223,7 @@ impl<'b, 'a> ClassBuilder<'b, 'a> {
             node_preferences: level.node_preferences,
             last_resort: level.last_resort,
             below_cutoff: is_below_cutoff(self.snapshot, replica_group),
-            preempts_placeholders: (self.snapshot.settings)
-                .preempts_placeholders(replica_group.sample),
+            preempts_placeholders: self.preemptors.includes(replica_group.sample),
             clashing_daemons: self
                 .daemon_counts
                 .iter()

@@ -4,7 +4,7 @@
 //! They take no room from a pod that preempts. A target is therefore of one of two kinds: its room
 //! includes that of the placeholders and it takes only such pods, or its room leaves them alone.
 
-use joiner_model::{NodePhase, Pod, Snapshot};
+use joiner_model::{NodePhase, Pod, Preemptors, Snapshot};
 
 use super::daemons::DaemonPlacement;
 use super::replica_groups::ReplicaGroup;
@@ -14,16 +14,17 @@ use crate::intern::Numbering;
 use crate::resources::{self, ResourceDimensions, ResourceVector};
 
 /// Returns whether the pod may get a new node, and yet must fit beside the placeholders.
-fn never_preempts(snapshot: &Snapshot, pod: &Pod) -> bool {
-    !snapshot.settings.is_below_cutoff(&pod.spec) && !snapshot.settings.preempts_placeholders(pod)
+fn never_preempts(snapshot: &Snapshot, preemptors: &Preemptors, pod: &Pod) -> bool {
+    !snapshot.settings.is_below_cutoff(&pod.spec) && !preemptors.includes(pod)
 }
 
 /// Returns the values of [`Offer::preempts`](super::Offer::preempts) that the pending pods need.
 pub fn offer_kinds(snapshot: &Snapshot) -> &'static [bool] {
+    let preemptors = Preemptors::of(snapshot);
     let mut daemons = snapshot.daemon_sets.iter();
     if !daemons.any(|daemon| snapshot.settings.is_below_cutoff(&daemon.spec)) {
         &[false]
-    } else if (snapshot.pending.iter()).any(|pod| never_preempts(snapshot, pod)) {
+    } else if (snapshot.pending.iter()).any(|pod| never_preempts(snapshot, &preemptors, pod)) {
         &[false, true]
     } else {
         &[true]
@@ -44,10 +45,10 @@ pub fn rooms_and_preempting_targets(
     replica_groups: &[ReplicaGroup],
 ) -> (Vec<ResourceVector>, TargetSet) {
     let settings = &snapshot.settings;
-    let any_preempts =
-        (replica_groups.iter()).any(|group| settings.preempts_placeholders(group.sample));
+    let preemptors = Preemptors::of(snapshot);
+    let any_preempts = (replica_groups.iter()).any(|group| preemptors.includes(group.sample));
     let patient: Vec<_> = (replica_groups.iter().zip(request_of))
-        .filter(|(group, _)| any_preempts && never_preempts(snapshot, group.sample))
+        .filter(|(group, _)| any_preempts && never_preempts(snapshot, &preemptors, group.sample))
         .map(|(_, request)| &requests[*request])
         .collect();
     let mut preempting = targets.none();
