@@ -11,6 +11,7 @@ use joiner_model::{
     StateNode, Taint, keys,
 };
 
+use super::launches::awaits_taint;
 use super::launches::has_missed_initialization;
 use super::nodes::{BuiltStateNode, Departure};
 use super::{Index, StateNodeId, has_lasting_cordon, is_initialized, is_landing, is_ready};
@@ -42,12 +43,13 @@ impl Index {
             .collect()
     }
 
-    /// Returns whether a node has finished booting and landing, so that kube-scheduler can judge it
-    /// as it will stay.
+    /// Returns whether a node has finished booting and landing, and has no taint that is being
+    /// waited out, so that kube-scheduler can judge it as it will stay.
     pub fn is_open_to_scheduler(&self, id: &StateNodeId) -> bool {
         let (claim, node) = self.claim_and_node(id);
         node.is_some_and(|node| {
-            !is_landing(node) && claim.is_none_or(|claim| has_booted(claim, node))
+            !is_landing(node)
+                && claim.is_none_or(|claim| has_booted(claim, node) && !awaits_taint(claim))
         })
     }
 

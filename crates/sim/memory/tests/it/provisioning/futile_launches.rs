@@ -342,6 +342,24 @@ fn a_node_that_is_too_small_says_so_and_is_removed() {
 }
 
 #[test]
+fn pods_keep_their_nodes_through_a_restart_while_a_taint_is_waited_out() {
+    let mut sim = cluster(&["c6a"], 1);
+    sim.surprises.taint = taint(AGENT, Some(mins(10)));
+    sim.apply(
+        deployment("web", 5)
+            .cpu("1500m")
+            .one_per(joiner_model::keys::HOSTNAME),
+    );
+    sim.run_for(mins(4));
+    let nominations = sim.log.recorded("Nominated").len();
+    sim.crash();
+    sim.run_for(mins(3));
+    assert_eq!(sim.log.recorded("Nominated").len(), nominations);
+    sim.expect(mins(10), Sim::all_running);
+    assert_eq!(sim.cloud.launches(), 5);
+}
+
+#[test]
 fn the_size_of_a_deleted_node_outlasts_a_restart() {
     let mut sim = cluster(&["c6a"], 1);
     sim.surprises.reserved_cpu = 500;
