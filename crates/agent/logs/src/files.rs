@@ -11,6 +11,7 @@ pub mod generation;
 pub mod line;
 pub mod listing;
 pub mod plain;
+pub mod pool;
 mod set;
 mod source;
 mod stack_traces;

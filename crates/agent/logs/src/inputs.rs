@@ -11,9 +11,9 @@ use regex::Regex;
 
 use crate::files::containers::ContainerDiscovery;
 use crate::files::framing::Multiline;
-use crate::files::generation::GzipReaderPermit;
 use crate::files::listing::PathGlob;
 use crate::files::plain::{FileInput, PlainFileDiscovery, StreamName, Wrapping};
+use crate::files::pool::FilePool;
 use crate::journal::{self, JournalInput, JournalSource};
 use crate::settings::LogSettings;
 use crate::windows_events::{ChannelInput, EventFormat};
@@ -26,20 +26,20 @@ pub fn add_node_inputs(
     pods: Option<PodCache>,
     now: Instant,
 ) {
-    let permit = GzipReaderPermit::default();
+    let pool = FilePool::default();
     if let Some(settings) = &logs.containers {
         collector.add_discovery(ContainerDiscovery::new(
             host.clone(),
             settings.clone(),
             pods,
-            permit.clone(),
+            pool.clone(),
         ));
     }
     let files = default_files(host, logs)
         .into_iter()
         .chain(logs.files.iter().cloned())
         .collect();
-    collector.add_discovery(PlainFileDiscovery::new(host.clone(), files, permit));
+    collector.add_discovery(PlainFileDiscovery::new(host.clone(), files, pool));
     if host.windows {
         #[cfg(windows)]
         add_channels(collector, host, logs, now);

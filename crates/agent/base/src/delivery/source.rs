@@ -26,6 +26,12 @@ pub trait Source: Send {
 
     /// Tells the source that the last `read` was not delivered and will be repeated.
     fn rewind(&mut self) {}
+
+    /// Returns the position if the last `poll` learned something that must outlive a crash, such as
+    /// how much of a deleted file is unsent. The collector stores it.
+    fn take_unsaved_position(&mut self) -> Option<Value> {
+        None
+    }
 }
 
 /// What the collector tells a source with each call.
@@ -45,6 +51,9 @@ pub struct Backlog {
     /// This many of those bytes are in deleted files, which exist only while this process holds
     /// them open.
     pub orphaned_bytes: u64,
+    /// The source waits for something of its own, so it is neither read nor spooled until a later
+    /// poll says otherwise. Its bytes still count as unsent.
+    pub blocked: bool,
     /// The oldest part of the backlog will soon be overwritten or deleted.
     pub at_risk: bool,
     /// The backlog is not spooled while its log group is refused, because it would hold up the logs

@@ -18,9 +18,9 @@ use joiner_agent_base::pod_cache::PodCache;
 use serde::Serialize;
 
 use super::framing::Multiline;
-use super::generation::GzipReaderPermit;
 use super::line::{Line, TimeParser};
 use super::listing::{LogFiles, entries, if_missing, unrotated};
+use super::pool::FilePool;
 use super::source::{FilePosition, FileSource, RecordFormat};
 use crate::record::{ContainerRecord, RecordWriter};
 use crate::rules::{LogRules, PodSelection};
@@ -55,7 +55,7 @@ struct ContainerInputs {
 pub struct ContainerDiscovery {
     shared: Arc<ContainerInputs>,
     folder: PathBuf,
-    permit: GzipReaderPermit,
+    pool: FilePool,
     /// When the folder was last listed, and its modification time then.
     listed: Option<(Instant, Option<SystemTime>)>,
 }
@@ -65,7 +65,7 @@ impl ContainerDiscovery {
         host: Host,
         settings: ContainerSettings,
         pods: Option<PodCache>,
-        permit: GzipReaderPermit,
+        pool: FilePool,
     ) -> Self {
         let folder = host.path("/var/log/containers");
         Self {
@@ -75,7 +75,7 @@ impl ContainerDiscovery {
                 pods,
             }),
             folder,
-            permit,
+            pool,
             listed: None,
         }
     }
@@ -94,7 +94,7 @@ impl ContainerDiscovery {
         }
         let position: FilePosition = sources.checkpoints.get(&key).unwrap_or_default();
         let path = match follow_links(&host.root, &link) {
-            Ok(path) => match position.path {
+            Ok(path) => match position.path.clone() {
                 // The link has gone with its pod, so only the checkpoint still knows where the
                 // files are.
                 Some(stored) if link.symlink_metadata().is_err() => stored,
@@ -133,10 +133,10 @@ impl ContainerDiscovery {
         };
         let source = FileSource::new(
             LogFiles::File(path),
-            position.files,
+            position,
             record_format,
             multiline,
-            self.permit.clone(),
+            self.pool.clone(),
             context.now,
         );
         sources.add(key, source, context.now);

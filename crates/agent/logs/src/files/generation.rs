@@ -8,20 +8,17 @@ use std::time::Instant;
 use super::fingerprint::{
     FileCheckpoint, Fingerprint, HEAD_BYTES, ListedFile, OpenFile, read_up_to,
 };
+use super::pool::FilePool;
 
 /// This many gzip readers are kept between turns. Any others start again from the top of their
 /// file.
 const KEPT_GZIP_READERS: usize = 8;
 
-/// Each gzip reader that is kept holds a clone of this, so the number of clones counts them.
-#[derive(Clone, Default)]
-pub struct GzipReaderPermit(Arc<()>);
-
 struct GzipReader {
     content: Box<dyn Read + Send>,
     /// These bytes have been decompressed but not yet acknowledged.
     ahead: Vec<u8>,
-    _permit: GzipReaderPermit,
+    _permit: FilePool,
 }
 
 /// One generation of a log. It stays the same when its file is renamed, copied or gzipped.
@@ -137,12 +134,7 @@ impl Generation {
 
     /// Appends up to `limit` bytes from the acknowledged offset on. Returns whether that reached
     /// the end.
-    pub fn read(
-        &mut self,
-        limit: usize,
-        out: &mut Vec<u8>,
-        permit: &GzipReaderPermit,
-    ) -> io::Result<bool> {
+    pub fn read(&mut self, limit: usize, out: &mut Vec<u8>, permit: &FilePool) -> io::Result<bool> {
         let Some(file) = &self.file else {
             return Ok(true);
         };

@@ -15,9 +15,9 @@ use regex::Regex;
 use serde_json::json;
 
 use super::framing::Multiline;
-use super::generation::GzipReaderPermit;
 use super::line::{Line, TimeParser};
 use super::listing::{LogFiles, PathGlob};
+use super::pool::FilePool;
 use super::source::{FilePosition, FileSource, RecordFormat};
 use super::timestamps::TimestampFormat;
 use crate::rules::LogRules;
@@ -72,16 +72,16 @@ pub enum Wrapping {
 pub struct PlainFileDiscovery {
     host: Host,
     inputs: Vec<Arc<FileInput>>,
-    permit: GzipReaderPermit,
+    pool: FilePool,
     listed: Option<Instant>,
 }
 
 impl PlainFileDiscovery {
-    pub fn new(host: Host, inputs: Vec<FileInput>, permit: GzipReaderPermit) -> Self {
+    pub fn new(host: Host, inputs: Vec<FileInput>, pool: FilePool) -> Self {
         Self {
             host,
             inputs: inputs.into_iter().map(Arc::new).collect(),
-            permit,
+            pool,
             listed: None,
         }
     }
@@ -106,11 +106,7 @@ impl PlainFileDiscovery {
             input.group
         );
         if !sources.has(&key) {
-            let checkpoints = sources
-                .checkpoints
-                .get::<FilePosition>(&key)
-                .unwrap_or_default()
-                .files;
+            let position: FilePosition = sources.checkpoints.get(&key).unwrap_or_default();
             let suffix = match input.wrapping {
                 Wrapping::None => Escaped::default(),
                 _ => Escaped::members(&self.host.instance),
@@ -125,10 +121,10 @@ impl PlainFileDiscovery {
                 key,
                 FileSource::new(
                     listing,
-                    checkpoints,
+                    position,
                     record_format,
                     input.multiline.clone(),
-                    self.permit.clone(),
+                    self.pool.clone(),
                     now,
                 ),
                 now,

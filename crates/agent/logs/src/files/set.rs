@@ -8,8 +8,9 @@ use joiner_agent_base::config::charset::Charset;
 use joiner_agent_base::delivery::source::{Backlog, SourceContext};
 
 use super::fingerprint::{FileCheckpoint, FileStat, ListedFile, OpenFile};
-use super::generation::{Generation, GzipReaderPermit};
+use super::generation::Generation;
 use super::listing::{LogFiles, if_missing};
+use super::pool::FilePool;
 use super::window::{Advance, ReadWindow, WindowPart};
 
 /// New files are noticed when the live file changes. A periodic scan catches whatever that misses.
@@ -293,7 +294,7 @@ impl FileSet {
         &mut self,
         limit: usize,
         may_cut: bool,
-        permit: &GzipReaderPermit,
+        permit: &FilePool,
         context: &SourceContext,
     ) -> io::Result<ReadWindow> {
         let mut window = ReadWindow::default();

@@ -12,9 +12,9 @@ use serde_json::{Value, json};
 
 use super::fingerprint::FileCheckpoint;
 use super::framing::{Flush, Framer, Multiline, STACK_TRACE_MILLIS};
-use super::generation::GzipReaderPermit;
 use super::line::{Line, TimeParser};
 use super::listing::LogFiles;
+use super::pool::FilePool;
 use super::set::{FileSet, LINE_TIMEOUT};
 use super::window::{Advance, GenerationOffset, ReadWindow};
 
@@ -60,7 +60,7 @@ pub struct FileSource<L> {
     path: Option<String>,
     record_format: L,
     multiline: Multiline,
-    permit: GzipReaderPermit,
+    pool: FilePool,
     held: Option<HeldTail>,
     pending: Option<(Vec<Advance>, Option<HeldTail>)>,
 }
@@ -77,23 +77,23 @@ struct HeldTail {
 impl<L: RecordFormat> FileSource<L> {
     pub fn new(
         listing: LogFiles,
-        checkpoints: Vec<FileCheckpoint>,
+        position: FilePosition,
         record_format: L,
         multiline: Multiline,
-        permit: GzipReaderPermit,
+        pool: FilePool,
         now: Instant,
     ) -> Self {
         let path = match listing {
             LogFiles::File(_) => Some(listing.to_string()),
             LogFiles::Glob(_) => None,
         };
-        let files = FileSet::new(listing, record_format.charset(), checkpoints, now);
+        let files = FileSet::new(listing, record_format.charset(), position.files, now);
         Self {
             files,
             path,
             record_format,
             multiline,
-            permit,
+            pool,
             held: None,
             pending: None,
         }
@@ -178,12 +178,12 @@ impl<L: RecordFormat> Source for FileSource<L> {
     fn read(&mut self, batcher: &mut Batcher, context: &SourceContext) -> anyhow::Result<bool> {
         let mut window = self
             .files
-            .window(WINDOW_BYTES, false, &self.permit, context)?;
+            .window(WINDOW_BYTES, false, &self.pool, context)?;
         let mut consumed = self.frame(&window, false, batcher, context);
         if consumed == 0 && window.more {
             window = self
                 .files
-                .window(WIDE_WINDOW_BYTES, true, &self.permit, context)?;
+                .window(WIDE_WINDOW_BYTES, true, &self.pool, context)?;
             consumed = self.frame(&window, true, batcher, context);
         }
         let advances = window.advances(consumed);
