@@ -11,6 +11,7 @@ pub mod checkpoints;
 pub mod cloudwatch;
 pub mod collector;
 pub mod escaped;
+mod groups;
 pub mod pipeline;
 pub mod source;
 mod source_state;

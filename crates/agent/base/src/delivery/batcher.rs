@@ -1,7 +1,6 @@
 //! Packs log events into batches that break none of PutLogEvents' rules on size, count, order and
 //! age.
 
-use std::io::Write;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -25,6 +24,8 @@ const NEWEST: i64 = 2 * HOUR - HOUR / 6;
 /// own.
 const FULL_BYTES: usize = 960 * 1024;
 const FULL_EVENTS: usize = 9_900;
+/// Each batch takes a call of its own, and a source's checkpoint waits for all of them.
+const FULL_BATCHES: usize = 32;
 
 /// Collects the events of one read of a source, in a batch for each destination.
 pub struct Batcher {
@@ -33,6 +34,8 @@ pub struct Batcher {
     done: BatchSet,
     bytes: usize,
     events: usize,
+    /// The read ends once it has this many bytes of events.
+    limit: usize,
     /// The number of bytes to allocate for the next batch.
     capacity: usize,
     /// The number of events whose time was moved into the range that CloudWatch accepts.
@@ -49,10 +52,27 @@ impl Batcher {
             done: BatchSet::new(),
             bytes: 0,
             events: 0,
+            limit: FULL_BYTES,
             capacity: 0,
             restamped: 0,
             filtered: 0,
         }
+    }
+
+    /// Makes the read end at about this many bytes of events.
+    pub fn limited_to(mut self, bytes: usize) -> Self {
+        self.limit = self.limit.min(bytes);
+        self
+    }
+
+    /// Ends the read early, as when it has taken too long.
+    pub fn end_turn(&mut self) {
+        self.limit = 0;
+    }
+
+    /// Returns how many more bytes of events make the read full.
+    pub fn free_bytes(&self) -> usize {
+        self.limit.saturating_sub(self.bytes)
     }
 
     #[inline]
@@ -63,13 +83,15 @@ impl Batcher {
     /// Sizes the next batch for this many bytes of raw log, so that it need not be copied as it
     /// grows.
     pub fn expect_raw_bytes(&mut self, bytes: usize) {
-        self.capacity = (bytes * 5).min(MAX_BATCH_BYTES / 4 * 5);
+        self.capacity = (bytes * 5).min(self.limit / 3 * 4);
     }
 
     /// Says whether the source should stop reading for this turn.
     #[inline]
     pub fn is_full(&self) -> bool {
-        self.bytes >= FULL_BYTES || self.events >= FULL_EVENTS || !self.done.is_empty()
+        self.bytes >= self.limit
+            || self.events >= FULL_EVENTS
+            || self.open.len() + self.done.len() >= FULL_BATCHES
     }
 
     /// Returns the size of the longest message that fits in an event before `suffix`.
@@ -154,7 +176,10 @@ impl Batcher {
         self.push_split(destination, millis, text, suffix, &render);
     }
 
+    /// Adds a batch that was packed earlier.
     pub fn push_batch(&mut self, batch: Batch) {
+        self.bytes += batch.bytes;
+        self.events += batch.events;
         self.done.push_back(batch);
     }
 
@@ -233,8 +258,9 @@ impl OpenBatch {
 
     fn push(&mut self, timestamp: i64, message: &Escaped, suffix: &Escaped, size: usize) {
         let start = self.body.len();
-        write!(self.body, r#"{{"timestamp":{timestamp},"message":""#)
-            .expect("a vector takes every write");
+        self.body.extend_from_slice(br#"{"timestamp":"#);
+        write_json(&mut self.body, &timestamp);
+        self.body.extend_from_slice(br#","message":""#);
         self.body.extend_from_slice(message.bytes());
         self.body.extend_from_slice(suffix.bytes());
         self.body.extend_from_slice(br#""},"#);
@@ -256,6 +282,10 @@ impl OpenBatch {
         }
         self.body.pop();
         self.body.extend_from_slice(b"]}");
+        // The memory budget counts a body's length, so much spare capacity must not stay with it.
+        if self.body.len() < self.body.capacity() / 2 {
+            self.body.shrink_to_fit();
+        }
         Batch {
             destination: self.destination,
             body: self.body.into(),

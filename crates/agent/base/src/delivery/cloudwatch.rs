@@ -11,6 +11,7 @@ use tokio::sync::Mutex;
 
 use super::batch::{Batch, Destination};
 use super::collector::Failure;
+pub use super::groups::{GroupSettings, LogGroups};
 use crate::aws::{self, Service};
 use crate::status::{AgentStatus, DropReason};
 
@@ -23,31 +24,6 @@ const SETTINGS_RETRY: Duration = Duration::from_secs(60);
 /// Senders of embedded metrics name their own log groups, so the number that is remembered needs a
 /// bound.
 const REMEMBERED_GROUPS: usize = 4096;
-
-/// The retention, class and encryption key that the agent sets on a log group.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct GroupSettings {
-    pub retention_days: Option<u32>,
-    pub class: Option<String>,
-    pub kms_key_id: Option<String>,
-}
-
-/// The settings of every log group that the agent writes to.
-#[derive(Clone, Debug, Default)]
-pub struct LogGroups {
-    /// These apply to each group that `by_name` lacks.
-    pub common: GroupSettings,
-    pub by_name: HashMap<String, GroupSettings>,
-    /// For each group, the AWS product that its records belong to. AWS's own agent names that in
-    /// `User-Agent`.
-    pub features: HashMap<String, &'static str>,
-}
-
-impl LogGroups {
-    fn settings(&self, group: &str) -> &GroupSettings {
-        self.by_name.get(group).unwrap_or(&self.common)
-    }
-}
 
 /// A client of CloudWatch Logs.
 pub struct CloudWatch {
