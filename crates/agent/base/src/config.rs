@@ -6,6 +6,7 @@ pub mod go_regex;
 pub mod logs;
 mod metric_filter;
 pub mod metrics;
+pub mod routes;
 pub mod signal_rules;
 pub mod traces;
 pub mod values;

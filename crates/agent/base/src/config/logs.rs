@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 
 use super::charset::Charset;
+use super::routes::RouteEntry;
+use super::routes::parser::ParserEntry;
 use super::values::{ConfigRegex, GroupClass, Names, Retention, Timezone};
 use super::{Credentials, InsightsConfig, metrics, traces};
 
@@ -172,6 +174,8 @@ pub struct JoinerLogs {
     pub containers: ContainersSection,
     pub dataplane: Toggle,
     pub host: Toggle,
+    pub routes: Vec<RouteEntry>,
+    pub parsers: BTreeMap<String, ParserEntry>,
 }
 
 /// A pattern whose matches are replaced in every record.
@@ -187,6 +191,8 @@ pub struct RedactEntry {
 #[serde(default, expecting = "an object")]
 pub struct ContainersSection {
     pub enabled: Option<bool>,
+    /// `false` sends nothing to the group `application` by default, so that only routes do.
+    pub default_route: Option<bool>,
     pub include_labels: BTreeMap<String, String>,
     pub exclude_labels: BTreeMap<String, String>,
     pub filters: Vec<FilterEntry>,
@@ -201,4 +207,13 @@ pub struct ContainersSection {
 #[serde(default, expecting = "an object")]
 pub struct Toggle {
     pub enabled: Option<bool>,
+    /// This replaces `enabled` on Windows nodes, which share the file with Linux nodes.
+    pub windows: Option<bool>,
+}
+
+impl Toggle {
+    pub fn is_on(&self, windows: bool) -> bool {
+        let own = self.windows.filter(|_| windows);
+        own.or(self.enabled).unwrap_or(true)
+    }
 }

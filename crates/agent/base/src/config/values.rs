@@ -116,7 +116,7 @@ pub fn check_glob_length(glob: &str) -> anyhow::Result<()> {
 }
 
 /// A list of names, which may have wildcards such as `*` in them.
-#[derive(Clone, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(try_from = "Vec<String>")]
 pub struct Names(pub GlobSet);
 
