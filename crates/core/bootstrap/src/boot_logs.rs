@@ -3,10 +3,13 @@
 
 use joiner_model::SignedDuration;
 use joiner_model::join::log_group;
+use joiner_model::secrets::{MASK, SECRET_PATTERNS, SecretPattern};
 
 use crate::Error;
 
 const MARK: &str = "# Joiner's boot logs, v1";
+/// Stands in both scripts where the code that masks secrets goes.
+const MASKING: &str = "'SECRET_PATTERNS'";
 /// The longest cluster name that fits a log group's name together with its fixed parts.
 const LONGEST_NAME: usize = 480;
 
@@ -34,7 +37,7 @@ impl BootLogs {
     /// Returns a script that ends at once and never fails. It starts one shipper for each boot.
     pub fn for_linux(&self) -> String {
         let Self { group, seconds } = self;
-        let script = compact(include_str!("boot_logs/linux.sh"));
+        let script = compact(include_str!("boot_logs/linux.sh")).replace(MASKING, &sed_masking());
         format!(
             r#"#!/bin/bash
 {MARK}
@@ -53,7 +56,8 @@ setsid nice bash "$folder/ship" {group} {seconds} &
     /// agent may wait for every process that descends from the user data.
     pub fn for_windows(&self) -> String {
         let Self { group, seconds } = self;
-        let script = compact(include_str!("boot_logs/windows.ps1"));
+        let script =
+            compact(include_str!("boot_logs/windows.ps1")).replace(MASKING, &powershell_masking());
         format!(
             r#"try {{ & {{
 {MARK}
@@ -71,6 +75,27 @@ $null = Invoke-CimMethod -ClassName Win32_Process -MethodName Create -OperationT
 /// no room for it.
 pub fn has_boot_logs(user_data: &str) -> bool {
     user_data.contains(MARK)
+}
+
+/// Returns a quoted script for `sed -E` that masks secrets.
+fn sed_masking() -> String {
+    let commands = SECRET_PATTERNS
+        .map(|pattern| format!(r"s%{}%\1{MASK}{}%Ig", expression(&pattern), pattern.after));
+    format!("'{}'", commands.join(";").replace('\'', r"'\''"))
+}
+
+/// Returns the operands of a chain of `-replace` that masks secrets.
+fn powershell_masking() -> String {
+    let operands = SECRET_PATTERNS.map(|pattern| {
+        let quoted = expression(&pattern).replace('\'', "''");
+        format!("'{quoted}','$1{MASK}{}'", pattern.after)
+    });
+    operands.join(" -replace ")
+}
+
+/// Returns a regular expression whose first group is the text before the secret.
+fn expression(pattern: &SecretPattern) -> String {
+    format!("({})({}){}", pattern.before, pattern.secret, pattern.after)
 }
 
 /// Removes comment lines and indentation, which would use up the room in the user data.

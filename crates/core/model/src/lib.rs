@@ -31,6 +31,7 @@ pub mod preflight;
 mod priority;
 pub mod quantity;
 mod resources;
+pub mod secrets;
 mod selector;
 mod settings;
 mod snapshot;

@@ -5,10 +5,10 @@ use std::sync::LazyLock;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use joiner_model::secrets::{MASK, SECRET_PATTERNS};
 use regex::{Captures, Regex};
 
-/// The text that replaces a secret.
-pub const MASK: &str = "***";
+use crate::is_harmless_value;
 
 /// Matches the end of the name of a variable, flag or key whose value is a secret.
 const NAME: &str = "(?:pass(?:word|wd|phrase)?|pwd|secret|token|credentials?|signature|[_.-]auth|[_-]pat|\
@@ -27,13 +27,25 @@ const HARMLESS_ENDS: [&str; 9] = [
 const VALUE: &str =
     r#"(?:\\+"[^"\n]*"?|""[^"\s,][^"\n]*"*|"(?:[^"\\\n]|\\.)*"?|'[^'\n]*'?|[^\s"']+)"#;
 
-/// The patterns of secrets. In each, the capture group `secret` is what is masked.
+/// The patterns of secrets: those that the boot log shippers have too, and then those for which
+/// user data has no room. In each, the capture group `secret` is what is masked.
 static PATTERNS: LazyLock<Vec<Regex>> = LazyLock::new(|| {
-    [
+    let shared = SECRET_PATTERNS.map(|it| {
+        let line = format!(
+            "(?imR)(?<shared>{})(?<secret>{}){}",
+            it.before, it.secret, it.after
+        );
+        line.replace("[^", r"[^\r\n")
+    });
+    let own = [
         r"(?s)-----BEGIN [A-Z ]*PRIVATE KEY-----(?<secret>.*?)(?:-----END [A-Z ]*PRIVATE KEY-----|\z)".to_owned(),
         r"(?is)<(?:\w*password|\w*secret|\w*token)>(?<secret>[^<]+)</".to_owned(),
         r"(?i)\b(?:bearer|authorization\W{1,6}(?:basic|token))\s+(?<secret>[\w.~+/=-]{8,})".to_owned(),
         r"://[^\s/:@]*:(?<secret>[^\s/]+)@".to_owned(),
+        r"\b\w+:(?<secret>\S+)@(?:tcp|unix)\(".to_owned(),
+        r"(?i)\b(?:jdbc:oracle:\w+:|sqlplus )\w+/(?<secret>\S+)@".to_owned(),
+        format!(r#"(?i){NAME}s?\\*["']*[ \t]*[=:][ \t]*(?<secret>\[[^\n]*\]|\{{[^\n]*\}})"#),
+        r"(?i)(?:\b(?:requirepass|masterauth|identified by)|\bredis-cli\b[^\n]*? -a)[ \t]+(?<secret>\S+)".to_owned(),
         format!(r"(?im){NAME}:[ \t]*[|>][+-]?(?<secret>(?:\r?\n[ \t]+[^\s:]+[ \t]*\r?$)+)"),
         format!(r#"(?i)(?<prose>[a-z][ /])?[\w.-]*?(?<name>{NAME})\\*["']*[ \t]*(?<link>=|:)[ \t]*(?<secret>{VALUE})"#),
         format!(r#"(?i)(?:^|\s)--?[\w-]*{NAME}[ \t]+(?<secret>[^\s"'(-]\S*|"[^"\n]*"?|'[^'\n]*'?)"#),
@@ -47,10 +59,12 @@ static PATTERNS: LazyLock<Vec<Regex>> = LazyLock::new(|| {
         r"\b(?<secret>(?:AKIA|ASIA)[A-Z0-9]{16}|k8s-aws-v1\.[\w=-]+|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*|gh[pousr]_\w{20,}|github_pat_\w{20,}|glpat-[\w-]{16,}|xox[a-z]-[\w-]{10,}|(?:IQoJb3|FwoGZX)[\w+/=]{40,})"
             .to_owned(),
         r"(?i)hooks\.slack\.com/services/(?<secret>\S+)".to_owned(),
-    ]
-    .iter()
-    .map(|pattern| Regex::new(&ascii(pattern)).expect("the patterns of secrets are valid"))
-    .collect()
+    ];
+    shared
+        .iter()
+        .chain(&own)
+        .map(|pattern| Regex::new(&ascii(pattern)).expect("the patterns of secrets are valid"))
+        .collect()
 });
 
 static ENCODED: LazyLock<Regex> = LazyLock::new(|| {
@@ -67,7 +81,7 @@ fn ascii(pattern: &str) -> String {
 
 /// Replaces passwords, tokens and keys in a line or a whole script by [`MASK`].
 pub fn mask(text: &str) -> Cow<'_, str> {
-    let mut text = Cow::Borrowed(text);
+    let mut text = hide_blocks(text);
     for pattern in PATTERNS.iter() {
         if let Cow::Owned(masked) = pattern.replace_all(&text, hide) {
             text = Cow::Owned(masked);
@@ -79,18 +93,69 @@ pub fn mask(text: &str) -> Cow<'_, str> {
     }
 }
 
-/// Masks a whole run of base64 if it decodes to text with a secret. Scripts are often encoded so,
-/// as in Bottlerocket's settings.
+/// Masks the lines of a list, a map or a text that is nested under the name of a secret.
+fn hide_blocks(text: &str) -> Cow<'_, str> {
+    static OPENING: LazyLock<Regex> = LazyLock::new(|| {
+        let key = format!(r#"[ \t]*(?:- )?["']?[\w.-]*{NAME}s?["']?"#);
+        let pattern = format!(r"(?imR)^{key}[ \t]*[:=][ \t]*(?:[|>][+-]?|[\[{{(])?[ \t]*$");
+        Regex::new(&ascii(&pattern)).expect("the pattern of blocks is valid")
+    });
+    if !OPENING.is_match(text) {
+        return Cow::Borrowed(text);
+    }
+    let mut masked = String::with_capacity(text.len());
+    let mut opening = None;
+    for line in text.split_inclusive('\n') {
+        let content = line.trim();
+        if content.is_empty() {
+            masked += line;
+        } else if opening.is_some_and(|opening| is_nested_under(opening, line)) {
+            masked += &line.replacen(content, MASK, 1);
+        } else {
+            opening = OPENING.is_match(line).then_some(line);
+            masked += line;
+        }
+    }
+    Cow::Owned(masked)
+}
+
+/// Whether `line` is part of the block that the line `opening` begins. YAML lets a list's items
+/// stand as far left as its key.
+pub fn is_nested_under(opening: &str, line: &str) -> bool {
+    let indent = |line: &str| line.len() - line.trim_start().len();
+    let is_item = |line: &str| line.trim_start().starts_with("- ");
+    indent(line) > indent(opening)
+        || indent(line) == indent(opening) && is_item(line) && !is_item(opening)
+}
+
+/// Masks a whole run of base64 if it decodes to text with a secret, or is no text and looks random.
+/// Scripts are often encoded so, as in Bottlerocket's settings.
 fn hide_encoded(found: &Captures) -> String {
     let decoded = BASE64_STANDARD
         .decode(&found[0])
         .ok()
         .and_then(|bytes| String::from_utf8(bytes).ok());
-    if decoded.is_some_and(|text| mask(&text) != text) {
+    if decoded.map_or_else(
+        || looks_random(found[0].as_bytes()),
+        |text| mask(&text) != text,
+    ) {
         MASK.to_owned()
     } else {
         found[0].to_owned()
     }
+}
+
+/// Whether text mixes both cases and digits as a generated key does, and no name, path or
+/// hexadecimal id.
+fn looks_random(text: &[u8]) -> bool {
+    let count = |is_of_class: fn(&u8) -> bool| text.iter().filter(|it| is_of_class(it)).count();
+    let starts_word = |pair: &&[u8]| {
+        pair[0].is_ascii_digit() != pair[1].is_ascii_digit()
+            || pair[0].is_ascii_lowercase() && pair[1].is_ascii_uppercase()
+    };
+    count(u8::is_ascii_digit) > 0
+        && count(u8::is_ascii_lowercase).min(count(u8::is_ascii_uppercase)) >= text.len() / 5
+        && text.windows(2).filter(starts_word).count() >= text.len() / 4
 }
 
 /// Whether a variable or key of this name holds a secret.
@@ -110,6 +175,10 @@ fn hide(found: &Captures) -> String {
     let is_harmless = found
         .name("variable")
         .is_some_and(|name| is_harmless(name.as_str()));
+    // The shared patterns are wide. What they let pass still meets the patterns that know names.
+    let is_harmless = is_harmless
+        || found.name("shared").is_some()
+            && is_harmless_value(found["secret"].trim_matches(['"', '\'']));
     match found.name("secret") {
         Some(secret) if !is_harmless && !is_sentence(found, secret.as_str()) => {
             let text = whole.as_str();

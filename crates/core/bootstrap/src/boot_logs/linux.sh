@@ -37,8 +37,9 @@ open_stream() {
 }
 
 # Cuts lines short, and leaves only printable ASCII with no values of secrets.
+# boot_logs.rs fills in the patterns.
 clean() {
-  cut -c1-1500 | tr '\t' ' ' | tr -d '\r' | tr -c '\n -~' '?' | sed -E 's/((secret|passw|token)\w*=)("[^"]*"|'\''[^'\'']*'\''|\S+)/\1***/Ig'
+  cut -c1-1500 | tr '\t' ' ' | tr -d '\r' | tr -c '\n -~' '?' | sed -E 'SECRET_PATTERNS'
 }
 
 collect() {

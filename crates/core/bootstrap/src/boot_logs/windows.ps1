@@ -53,9 +53,10 @@ function Call($action, $fields) {
 }
 
 # Cuts a line short, and leaves only printable ASCII with no values of secrets.
+# boot_logs.rs fills in the patterns.
 function Add-Line($source, $line) {
   $line = $line.Substring(0, [Math]::Min(1500, $line.Length)) -replace '\s', ' ' -replace '[^ -~]', '?'
-  $line = $line -replace '((secret|passw|token)\w*=)("[^"]*"|''[^'']*''|\S+)', '$1***'
+  $line = $line -replace 'SECRET_PATTERNS'
   if ($source -eq 'kubelet' -and $line -match ' [EF]\d{4} |error|failed') { $script:errors = @($errors + $line | Select-Object -Last 10) }
   if ($line.Trim() -and $seen[$source]++ -lt 20000) { [void]$queue.Add("[$source] $line") }
 }

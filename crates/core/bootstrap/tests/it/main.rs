@@ -161,6 +161,66 @@ fn ships_each_line_once_through_an_outage(windows: bool) {
     assert_signed_and_allowed(&machine);
 }
 
+/// Pairs of a line and what is shipped of it.
+const MASKED: [(&str, &str); 16] = [
+    ("+ DOOR=hunter2", "+ DOOR=***"),
+    (r"+ DOOR='it'\''s hunter2' run", "+ DOOR=*** run"),
+    ("+ export 'DOOR=a hunter2'", "+ export 'DOOR=***"),
+    ("$env:DOOR = 'a hunter2'", "$env:DOOR = ***"),
+    (
+        r#"{"apiKey": "a \" hunter2", "a": 1}"#,
+        r#"{"apiKey": ***, "a": 1}"#,
+    ),
+    ("password: [first, hunter2]", "password: ***"),
+    ("join --token hunter2 --v 2", "join --token *** --v 2"),
+    ("curl -H 'X-Door: hunter2' x", "curl -H 'X-Door:***"),
+    ("curl -u me:hunter2 x", "curl -u me:*** x"),
+    (
+        "proxy http://me:hunter2@proxy:3128",
+        "proxy http://***@proxy:3128",
+    ),
+    (
+        "docker login -u me -p hunter2 x",
+        "docker login -u me -p *** x",
+    ),
+    ("Server=db;Pwd=hunter2;", "Server=db;Pwd=***"),
+    ("got k8s-aws-v1.hunter2hunter2", "got ***"),
+    (
+        "aHVudGVyMmh1bnRlcjJodW50ZXIyaHVudGVyMmh1bnRlcjJodW50ZXIyaHVudGVy",
+        "***",
+    ),
+    (
+        "failed to verify token: received 403",
+        "failed to verify token: received 403",
+    ),
+    (
+        r#"Get "/api/token": dial tcp"#,
+        r#"Get "/api/token": dial tcp"#,
+    ),
+];
+
+#[test]
+fn both_shippers_mask_the_same_secrets() {
+    for (windows, file, source) in [
+        (false, "var/log/cloud-init-output.log", "cloud-init-output"),
+        (
+            true,
+            "ProgramData/Amazon/EC2Launch/log/agent.log",
+            "agent.log",
+        ),
+    ] {
+        let cloudwatch = CloudWatch::start();
+        let machine = boot(windows, &with_logs(family(windows), ""), &cloudwatch);
+        machine.append(file, MASKED.map(|(line, _)| format!("{line}\n")).concat());
+        until("the lines", || {
+            shipped(&cloudwatch, source).len() == MASKED.len()
+        });
+        machine.start_agent();
+        until("the shipper to end", || machine.has_ended());
+        assert_eq!(shipped(&cloudwatch, source), MASKED.map(|(_, left)| left));
+    }
+}
+
 fn assert_signed_and_allowed(machine: &BootingInstance) {
     for agent_service_account in [None, Some("agent".to_owned())] {
         let site = ClusterLocation::new("demo.example.com", "us-east-1", "123456789012").unwrap();
@@ -304,7 +364,7 @@ fn it_is_small_and_gives_way_to_the_users_own_data() {
         assert!(!has_boot_logs(&without) && with != without && with.is_ascii());
         assert_eq!(has_boot_logs(&with), family != ImageFamily::Bottlerocket);
         assert!(
-            with.len() - without.len() < if family.is_windows() { 6000 } else { 3500 },
+            with.len() - without.len() < if family.is_windows() { 6600 } else { 4100 },
             "{family}: {}",
             with.len()
         );
