@@ -6,7 +6,7 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use comfy_table::{Row, Table, presets};
+use comfy_table::{Table, presets};
 use serde::Serialize;
 
 use crate::report::HtmlReport;
@@ -97,12 +97,17 @@ pub fn print(text: &str) -> Result<()> {
 }
 
 /// Formats aligned columns without borders, as kubectl does. No newline follows the last row.
-pub fn table(header: &[&str], rows: impl IntoIterator<Item = impl Into<Row>>) -> String {
+pub fn table(
+    header: &[&str],
+    rows: impl IntoIterator<Item = impl IntoIterator<Item = impl AsRef<str>>>,
+) -> String {
     let mut table = Table::new();
     table
         .load_style(presets::NOTHING)
-        .set_header(header.to_vec())
-        .add_rows(rows);
+        .set_header(header.to_vec());
+    for row in rows {
+        table.add_row(row.into_iter().map(|cell| one_line(cell.as_ref())));
+    }
     for column in table.column_iter_mut() {
         column.set_padding((0, 3));
     }
@@ -121,14 +126,38 @@ pub fn error(message: impl Display) {
     print_labeled("error", message);
 }
 
-/// Prints `label: message` to stderr.
+/// Prints `label: message` to stderr, on one line.
 pub fn print_labeled(label: &str, message: impl Display) {
-    // There is nowhere left to report a closed stderr.
-    let _ = writeln!(io::stderr(), "{label}: {}", printable(&message.to_string()));
+    print_labeled_lines(label, &one_line(&message.to_string()));
 }
 
-/// Replaces control characters. Names come from users' files, and must not send escape codes to the
-/// terminal.
+/// Prints a label and a text of several lines to stderr.
+pub fn print_labeled_lines(label: &str, text: &str) {
+    // There is nowhere left to report a closed stderr.
+    let _ = writeln!(io::stderr(), "{label}: {}", printable(text));
+}
+
+/// Joins lines, so that a name within one cannot begin another.
+pub fn lines(lines: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    let escaped = lines.into_iter().map(|line| one_line(line.as_ref()));
+    escaped.collect::<Vec<_>>().join("\n")
+}
+
+/// Escapes the characters that would end a line, steer the terminal or reverse the text. Names come
+/// from users' files, and must not forge a row or a message.
+pub fn one_line(text: &str) -> String {
+    let mut line = String::with_capacity(text.len());
+    for c in text.chars() {
+        if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+            line.extend(c.escape_default());
+        } else {
+            line.push(c);
+        }
+    }
+    line
+}
+
+/// Escapes each line of a text.
 fn printable(text: &str) -> String {
-    text.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")
+    lines(text.split('\n'))
 }

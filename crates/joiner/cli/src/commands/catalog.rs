@@ -99,7 +99,7 @@ pub fn run(args: Args) -> Result<ExitStatus> {
         let names = joiner_catalog::unpriced(&catalog.region);
         args.output.print(
             &serde_json::json!({"region": catalog.region, "unpriced": names}),
-            || names.join("\n"),
+            || output::lines(&names),
         )?;
         return Ok(ExitStatus::Success);
     }

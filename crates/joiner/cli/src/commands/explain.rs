@@ -87,7 +87,10 @@ pub fn run(args: Args) -> Result<ExitStatus> {
 }
 
 fn pod_text(report: &PodReport) -> String {
-    let mut paragraphs = vec![format!("Pod {} {}.", report.pod, report.summary)];
+    let mut paragraphs = vec![output::one_line(&format!(
+        "Pod {} {}.",
+        report.pod, report.summary
+    ))];
     if !report.refused_by.is_empty() {
         let rows = report
             .refused_by
@@ -126,8 +129,8 @@ fn node_text(report: &NodeReport) -> String {
         .filter_map(|(name, value)| Some(format!("{:9}{}", format!("{name}:"), value?)))
         .collect();
     let mut paragraphs = vec![
-        format!("Node {} {}.", report.node, report.summary),
-        lines.join("\n"),
+        output::one_line(&format!("Node {} {}.", report.node, report.summary)),
+        output::lines(lines),
     ];
     if !report.destinations.is_empty() {
         let rows = report

@@ -17,6 +17,7 @@ mod infra;
 #[cfg(feature = "aws")]
 mod join_failures;
 mod migrate;
+mod output;
 mod plan;
 mod released;
 mod running;

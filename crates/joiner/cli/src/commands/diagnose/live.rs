@@ -231,7 +231,7 @@ impl JoinReport {
             text.extend(
                 self.gaps
                     .iter()
-                    .map(|(source, why)| format!("  {source}: {why}\n")),
+                    .map(|(source, why)| output::one_line(&format!("  {source}: {why}")) + "\n"),
             );
         }
         text

@@ -64,13 +64,13 @@ fn cause(finding: &Finding) -> String {
 
 fn evidence(finding: &Finding) -> Option<String> {
     let line = |(number, text)| match finding.locations.get(number) {
-        Some(location) => format!("\n  {location}: {text}"),
-        None => format!("\n  {text}"),
+        Some(location) => format!("  {location}: {text}"),
+        None => format!("  {text}"),
     };
-    let lines: String = finding.evidence.iter().enumerate().map(line).collect();
+    let lines = output::lines(finding.evidence.iter().enumerate().map(line));
     if lines.is_empty() {
         None
     } else {
-        Some(format!("Evidence:{lines}"))
+        Some(format!("Evidence:\n{lines}"))
     }
 }

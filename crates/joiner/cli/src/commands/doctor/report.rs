@@ -105,34 +105,34 @@ fn section(entries: &[CheckEntry]) -> String {
             CheckStatus::Warning => "warning",
             CheckStatus::NotChecked => "not checked",
         };
-        let mut causes = String::new();
-        let mut fix = String::new();
-        if let Some(advice) = &result.fix {
-            causes.extend(result.causes.iter().map(|id| format!("{id}: ")));
-            fix = format!("\nFix: {advice}");
-        }
-        rows.push(match names[..] {
-            [name] => [
-                word.to_owned(),
-                name.to_owned(),
-                format!("{causes}{}{fix}", result.message),
-            ],
+        let (check, details) = match (&names[..], &result.fix) {
+            ([name], None) => ((*name).to_owned(), vec![result.message.clone()]),
+            ([name], Some(advice)) => {
+                let causes: String = result.causes.iter().map(|id| format!("{id}: ")).collect();
+                let details = vec![causes + &result.message, format!("Fix: {advice}")];
+                ((*name).to_owned(), details)
+            }
             _ => {
                 let lines: Vec<_> = names.chunks(6).map(|names| names.join(", ")).collect();
-                [
-                    word.to_owned(),
-                    format!("{} checks", names.len()),
-                    format!("{}:\n{}", result.message, lines.join(",\n")),
-                ]
+                let mut details = vec![format!("{}:", result.message)];
+                details.extend(lines.join(",\n").lines().map(str::to_owned));
+                (format!("{} checks", names.len()), details)
             }
-        });
+        };
+        // Each further line of the detail is a row of its own, since a cell has only one line.
+        let mut first = Some([word.to_owned(), check]);
+        for detail in details {
+            let [word, check] = first.take().unwrap_or_default();
+            rows.push([word, check, detail]);
+        }
     }
     let title = entries[0]
         .node_class
         .as_ref()
         .map_or("Cluster".to_owned(), |name| format!("EC2NodeClass {name}"));
     format!(
-        "{title}\n{}",
+        "{}\n{}",
+        output::one_line(&title),
         output::table(&["RESULT", "CHECK", "DETAIL"], rows)
     )
 }

@@ -203,7 +203,7 @@ impl AccountArgs {
         if as_text {
             self.output.print(plan, || plan.to_string())?;
         } else if !yes {
-            output::print_labeled("plan", format_args!("\n{plan}"));
+            output::print_labeled_lines("plan", &format!("\n{plan}"));
         }
         let is_blocked = plan.blocked().next().is_some();
         let applied =

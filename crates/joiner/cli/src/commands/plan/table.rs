@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use joiner_model::{Plan, PlannedNode, Resources, Snapshot, Unplaced};
 
 use super::document::CostAdjustments;
-use crate::output::table;
+use crate::output::{self, table};
 use crate::units::{HOURS_A_MONTH, count_with_noun};
 
 /// A plan with more nodes is summarized by instance type, unless `--all-nodes` is given.
@@ -166,7 +166,7 @@ fn totals(plan: &Plan, snapshot: &Snapshot) -> String {
         };
         lines.push(format!("{why} new node is needed."));
     }
-    lines.join("\n")
+    output::lines(lines)
 }
 
 fn bound(plan: &Plan) -> Option<String> {
@@ -267,5 +267,5 @@ fn unplaced(groups: &[Unplaced]) -> String {
             ),
         );
     }
-    lines.join("\n")
+    output::lines(lines)
 }

@@ -10,7 +10,7 @@ use joiner_sim_memory::{Machine, Sim};
 use serde::{Serialize, Serializer};
 
 use crate::input::Input;
-use crate::output::table;
+use crate::output::{self, table};
 use crate::report::{DecisionRow, HistoryPoint, HtmlReport, NodeRow, PendingPods};
 use crate::units::{self, count_with_noun, rounded};
 
@@ -217,8 +217,8 @@ impl<'a> SimulationResult<'a> {
             figures.collect::<Vec<_>>().join("\n"),
             self.by_reason(),
             self.by_type(),
-            waiting.chain(more).collect::<Vec<_>>().join("\n"),
-            self.still_waiting_text().unwrap_or_default(),
+            output::lines(waiting.chain(more)),
+            output::lines(self.still_waiting_text()),
         ];
         sections
             .into_iter()
