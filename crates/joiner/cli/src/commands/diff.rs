@@ -49,9 +49,13 @@ pub struct Args {
     /// How to print the result
     #[arg(short = 'o', long = "output", value_enum, default_value_t = DiffFormat::Table)]
     format: DiffFormat,
-    /// The namespace of objects that name none
-    #[arg(short, long, default_value = "default")]
-    namespace: String,
+    /// The namespace of objects that name none. Without it, they are looked for in every namespace
+    /// of the cluster, and then in the context's [default: default]
+    #[arg(short, long)]
+    namespace: Option<String>,
+    /// Also show the values that may be secret, though never a Secret's
+    #[arg(long)]
+    show_values: bool,
     /// Judge budgets as if the change were applied at this time, such as 2026-06-01T22:00:00Z
     /// [default: now]
     #[arg(long, value_name = "TIME")]
@@ -72,7 +76,7 @@ pub struct Args {
 #[serde(rename_all = "camelCase")]
 struct DiffDocument {
     changes: Vec<ObjectChange>,
-    /// The objects that RBAC did not allow to be read.
+    /// The objects that RBAC did not allow to be read, or whose namespace could not be told.
     not_compared: Vec<String>,
     /// This is `None` if some of the input could not be read, because a missing object would look
     /// like a removal.

@@ -1,6 +1,8 @@
 //! `joiner diff` on files.
 
 mod live;
+mod secrets;
+mod stored;
 
 use joiner_testbed::objects::*;
 use serde_json::{Value, json};

@@ -2,13 +2,15 @@
 
 use std::collections::BTreeSet;
 
+use joiner_diagnose_logs::MASK;
 use serde::Serialize;
 use serde_json::Value;
 use similar::{ChangeTag, TextDiff};
 
 use super::apply::{LAST_APPLIED, SERVER_METADATA, with_encoded_data};
+use super::defaults;
+use super::exposure::{Exposure, ShownValues};
 use super::kinds::{DiffKey, KindRegistry, is_built_in};
-use super::{defaults, secrets};
 
 /// The items of two lists are matched by the first of these keys that every item has and no two
 /// share.
@@ -33,45 +35,51 @@ pub struct ObjectChange {
     pub fields: Vec<FieldChange>,
 }
 
-/// One field that differs. Secrets are masked, so both values may read the same.
+/// One field that differs. What is not plainly harmless is masked, so both values may read the same.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct FieldChange {
     pub path: String,
     pub from: Option<Value>,
     pub to: Option<Value>,
+    /// Whether some of either value is masked.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub masked: bool,
+    /// If a value has several lines, those that differ, marked `-` and `+`, with their context.
+    #[serde(skip)]
+    pub lines: Vec<(char, String)>,
 }
 
-impl FieldChange {
-    /// If a value has several lines, returns those that differ, marked `-` and `+`, with two lines
-    /// of context on each side.
-    pub fn changed_lines(&self) -> Option<Vec<(char, String)>> {
-        let [from, to] =
-            [&self.from, &self.to].map(|side| side.as_ref().map_or(Some(""), Value::as_str));
-        let (from, to) = from
-            .zip(to)
-            .filter(|(from, to)| from.contains('\n') || to.contains('\n'))?;
-        let diff = TextDiff::from_lines(from, to);
-        let mut lines = Vec::new();
-        for group in diff.grouped_ops(2) {
-            if !lines.is_empty() {
-                lines.push((' ', "...".to_owned()));
-            }
-            lines.extend(
-                group
-                    .iter()
-                    .flat_map(|step| diff.iter_changes(step))
-                    .map(|line| {
-                        let sign = match line.tag() {
-                            ChangeTag::Delete => '-',
-                            ChangeTag::Insert => '+',
-                            ChangeTag::Equal => ' ',
-                        };
-                        (sign, line.value().trim_end().to_owned())
-                    }),
-            );
-        }
-        Some(lines)
+/// Compares the real lines of two texts, so that a change within a masked line is not missed, and
+/// returns the shown ones that stand in their places.
+fn changed_lines(real: [Option<&Value>; 2], shown: [Option<&Value>; 2]) -> Vec<(char, String)> {
+    fn lines(value: Option<&Value>) -> Option<Vec<&str>> {
+        let text = value.map_or(Some(""), Value::as_str)?;
+        Some(text.split_inclusive('\n').collect())
     }
+    let ([Some(old), Some(new)], [Some(from), Some(to)]) = (real.map(lines), shown.map(lines))
+    else {
+        return Vec::new();
+    };
+    if from.len().max(to.len()) <= 1 {
+        return Vec::new();
+    }
+    let diff = TextDiff::from_slices(&old, &new);
+    let mut changed = Vec::new();
+    for group in diff.grouped_ops(2) {
+        if !changed.is_empty() {
+            changed.push((' ', "...".to_owned()));
+        }
+        for line in group.iter().flat_map(|step| diff.iter_changes(step)) {
+            let (sign, real, shown, at) = match line.tag() {
+                ChangeTag::Delete => ('-', &old, &from, line.old_index()),
+                ChangeTag::Insert => ('+', &new, &to, line.new_index()),
+                ChangeTag::Equal => (' ', &new, &to, line.new_index()),
+            };
+            let text = at.filter(|_| real.len() == shown.len()).map(|at| shown[at]);
+            changed.push((sign, text.unwrap_or(MASK).trim_end().to_owned()));
+        }
+    }
+    changed
 }
 
 /// Compares two versions of an object. Returns `None` if they mean the same.
@@ -79,6 +87,7 @@ pub fn compare(
     kinds: &KindRegistry,
     old: Option<&Value>,
     new: Option<&Value>,
+    shown: ShownValues,
 ) -> Option<ObjectChange> {
     let id = kinds.id(new.or(old)?)?;
     let Some((old, new)) = old.zip(new) else {
@@ -102,7 +111,7 @@ pub fn compare(
     let root = FieldPosition {
         path: String::new(),
         schema_path: id.kind.clone(),
-        secret: false,
+        exposure: Exposure::of(&id, shown),
     };
     differ.values(&root, &prepared(kinds, old), &prepared(kinds, new));
     if differ.fields.is_empty() {
@@ -139,24 +148,24 @@ struct FieldPosition {
     /// The kind and the field names, without list indexes. The table of defaults is looked up by
     /// it.
     schema_path: String,
-    secret: bool,
+    exposure: Exposure,
 }
 
 impl FieldPosition {
     fn field(&self, key: &str, parents: [&Value; 2]) -> Self {
-        let is_plain = key
+        let shown = self.exposure.key(key);
+        let is_plain = shown
             .chars()
             .all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
         let path = match self.path.as_str() {
-            path if !is_plain => format!("{path}[{key:?}]"),
-            "" => key.to_owned(),
-            path => format!("{path}.{key}"),
+            path if !is_plain => format!("{path}[{shown:?}]"),
+            "" => shown.to_owned(),
+            path => format!("{path}.{shown}"),
         };
-        let secret = self.secret || parents.iter().any(|parent| secrets::is_secret(parent, key));
         Self {
             path,
             schema_path: format!("{}.{key}", self.schema_path),
-            secret,
+            exposure: self.exposure.field(key, &parents),
         }
     }
 
@@ -164,7 +173,7 @@ impl FieldPosition {
         Self {
             path: format!("{}[{label}]", self.path),
             schema_path: self.schema_path.clone(),
-            secret: self.secret,
+            exposure: self.exposure,
         }
     }
 }
@@ -181,6 +190,9 @@ impl FieldDiffer {
         let are_objects = |items: &[Value]| items.iter().all(Value::is_object);
         match (old, new) {
             _ if old == new => {}
+            (Value::Object(_) | Value::Array(_), _) if position.exposure.is_opaque() => {
+                self.record_if_parts_differ(position, Some(old), Some(new))
+            }
             (Value::Object(_), Value::Object(_)) => self.objects(position, old, new),
             (Value::Array(old), Value::Array(new)) if are_objects(old) && are_objects(new) => {
                 self.lists(position, old, new)
@@ -228,6 +240,9 @@ impl FieldDiffer {
     /// may hold nothing but defaults.
     fn one_side(&mut self, position: &FieldPosition, old: Option<&Value>, new: Option<&Value>) {
         match old.or(new) {
+            Some(Value::Object(_) | Value::Array(_)) if position.exposure.is_opaque() => {
+                self.record_if_parts_differ(position, old, new)
+            }
             Some(Value::Object(fields))
                 if !(fields.is_empty() && defaults::counts_when_empty(&position.schema_path)) =>
             {
@@ -248,24 +263,26 @@ impl FieldDiffer {
     }
 
     fn lists(&mut self, position: &FieldPosition, old: &[Value], new: &[Value]) {
-        let Some((old_labels, new_labels)) = ITEM_KEYS
+        let Some((key, (old_labels, new_labels))) = ITEM_KEYS
             .iter()
-            .find_map(|key| labels(old, key).zip(labels(new, key)))
+            .find_map(|key| Some((key, labels(old, key).zip(labels(new, key))?)))
         else {
             return self.by_position(position, old, new);
         };
-        for (label, item) in old_labels.iter().zip(old) {
+        let item_at = |at: usize, label: &str| match position.exposure.shows_label(key, label) {
+            true => position.item(label),
+            false => position.item(at),
+        };
+        for (at, (label, item)) in old_labels.iter().zip(old).enumerate() {
             match new_labels.iter().position(|other| other == label) {
-                Some(at) => self.values(&position.item(label), item, &new[at]),
-                None => self.record(&position.item(label), Some(item), None),
+                Some(other) => self.values(&item_at(at, label), item, &new[other]),
+                None => self.record(&item_at(at, label), Some(item), None),
             }
         }
-        for (label, item) in new_labels
-            .iter()
-            .zip(new)
-            .filter(|(label, _)| !old_labels.contains(label))
-        {
-            self.record(&position.item(label), None, Some(item));
+        for (at, (label, item)) in new_labels.iter().zip(new).enumerate() {
+            if !old_labels.contains(label) {
+                self.record(&item_at(at, label), None, Some(item));
+            }
         }
         let order = |own: &[&str], other: &[&str]| {
             own.iter()
@@ -289,11 +306,37 @@ impl FieldDiffer {
         }
     }
 
+    /// Records one change for a whole map or list, unless it differs only in its defaults, its
+    /// order or the like.
+    fn record_if_parts_differ(
+        &mut self,
+        position: &FieldPosition,
+        old: Option<&Value>,
+        new: Option<&Value>,
+    ) {
+        let open = FieldPosition {
+            path: String::new(),
+            schema_path: position.schema_path.clone(),
+            exposure: Exposure::OPEN,
+        };
+        let recorded = self.fields.len();
+        match old.zip(new) {
+            Some((old, new)) => self.values(&open, old, new),
+            None => self.one_side(&open, old, new),
+        }
+        if self.fields.len() > recorded {
+            self.fields.truncate(recorded);
+            self.record(position, old, new);
+        }
+    }
+
     fn record(&mut self, position: &FieldPosition, old: Option<&Value>, new: Option<&Value>) {
-        let [from, to] =
-            [old, new].map(|value| value.map(|value| secrets::shown(value, position.secret)));
+        let [from, to] = [old, new].map(|value| value.map(|value| position.exposure.show(value)));
+        let shown = [from.as_ref(), to.as_ref()];
         self.fields.push(FieldChange {
             path: position.path.clone(),
+            masked: shown != [old, new],
+            lines: changed_lines([old, new], shown),
             from,
             to,
         });

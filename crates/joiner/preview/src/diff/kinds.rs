@@ -8,6 +8,8 @@ use joiner_apimachinery::json::{self, text};
 use serde::Serialize;
 use serde_json::Value;
 
+use super::prune::Pruner;
+
 /// The built-in kinds that are cluster-scoped, besides those whose names start with `Cluster`.
 const CLUSTER_SCOPED_KINDS: [&str; 22] = [
     "APIService",
@@ -58,6 +60,8 @@ pub struct KindRegistry {
     namespace: String,
     /// The schemas, by `apiVersion` and kind.
     schemas: HashMap<(String, String), Value>,
+    /// The API server's OpenAPI documents, by `apiVersion`.
+    served: HashMap<String, Value>,
     /// The group and kind of each resource that was found to be cluster-scoped.
     cluster_scoped: HashSet<(String, String)>,
 }
@@ -68,6 +72,7 @@ impl KindRegistry {
         Self {
             namespace: namespace.to_owned(),
             schemas: HashMap::new(),
+            served: HashMap::new(),
             cluster_scoped: HashSet::new(),
         }
     }
@@ -88,6 +93,22 @@ impl KindRegistry {
         }
         if spec["scope"] == "Cluster" {
             self.set_cluster_scoped(text(&spec["group"]), kind);
+        }
+    }
+
+    /// Records the API server's OpenAPI v3 document of an `apiVersion`.
+    pub fn learn_served(&mut self, api_version: &str, document: Value) {
+        self.served.insert(api_version.to_owned(), document);
+    }
+
+    /// Drops the fields of a manifest that the API server would not store, and returns their paths.
+    /// Nothing is dropped if the kind's schema is not known.
+    pub fn prune(&self, manifest: &mut Value, stored: &Value) -> Vec<String> {
+        let served = self.served.get(text(&manifest["apiVersion"]));
+        match (self.schema(manifest), served) {
+            (Some(schema), _) => Pruner::custom(schema, manifest, stored),
+            (None, Some(document)) => Pruner::served(document, manifest, stored),
+            (None, None) => Vec::new(),
         }
     }
 

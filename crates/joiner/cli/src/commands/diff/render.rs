@@ -27,7 +27,7 @@ enum Block {
 pub fn text(document: &DiffDocument) -> String {
     let render = |block| match block {
         Block::Heading(_) => None,
-        Block::Sentences(lines) | Block::Diff(lines) => Some(lines.join("\n")),
+        Block::Sentences(lines) | Block::Diff(lines) => Some(output::lines(lines)),
         Block::Table(header, rows) => Some(output::table(header, rows)),
     };
     blocks(document)
@@ -56,7 +56,7 @@ pub fn markdown(document: &DiffDocument) -> String {
             .collect::<Vec<_>>()
             .join("\n"),
         Block::Diff(lines) => {
-            let body = lines.join("\n");
+            let body = output::lines(&lines);
             let fence = "`".repeat(
                 body.split(|c| c != '`')
                     .map(str::len)
@@ -103,10 +103,9 @@ fn escaped(text: &str) -> String {
     let escape = |c: char| match c {
         '\\' | '`' | '*' | '_' | '[' | ']' | '<' | '>' | '|' | '&' | '~' | '$' => format!("\\{c}"),
         '@' => "@\u{200b}".to_owned(),
-        '\n' => " ".to_owned(),
         _ => c.to_string(),
     };
-    text.chars().map(escape).collect()
+    output::one_line(text).chars().map(escape).collect()
 }
 
 fn blocks(
@@ -135,8 +134,13 @@ fn blocks(
     summary.extend(
         not_compared
             .iter()
-            .map(|id| format!("{id} may not be read, and is not compared.")),
+            .map(|id| format!("{id} is not compared.")),
     );
+    if (changes.iter().flat_map(|it| &it.fields)).any(|field| field.masked) {
+        summary.push(
+            "What may be secret is masked. --show-values shows all but a Secret's.".to_owned(),
+        );
+    }
     if changes.is_empty() {
         return vec![Block::Sentences(summary)];
     }
@@ -162,37 +166,38 @@ fn object_lines(change: &ObjectChange) -> Vec<String> {
         ObjectAction::Change => '~',
         ObjectAction::Remove => '-',
     };
-    let title = format!("{sign} {}", change.id).replace('\n', " ");
+    let title = format!("{sign} {}", change.id);
     std::iter::once(title)
         .chain(change.fields.iter().flat_map(field_lines))
         .collect()
 }
 
 fn field_lines(field: &FieldChange) -> Vec<String> {
-    let FieldChange { path, from, to } = field;
-    let path = path.replace('\n', " ");
+    let FieldChange {
+        path,
+        from,
+        to,
+        lines,
+        ..
+    } = field;
+    if !lines.is_empty() {
+        let lines = lines
+            .iter()
+            .map(|(sign, line)| format!("{sign}       {}", line.replace('\t', "    ")));
+        return std::iter::once(format!("      {path}:"))
+            .chain(lines)
+            .collect();
+    }
     if from == to {
         return vec![format!("~     {path}: a masked value has changed")];
     }
-    match field.changed_lines() {
-        Some(lines) => {
-            let lines = lines
-                .into_iter()
-                .map(|(sign, line)| format!("{sign}       {}", line.replace('\t', "    ")));
-            std::iter::once(format!("      {path}:"))
-                .chain(lines)
-                .collect()
-        }
-        None => {
-            let line = |(sign, value): (char, &Option<Value>)| {
-                Some(format!("{sign}     {path}: {}", value.as_ref()?))
-            };
-            [('-', from), ('+', to)]
-                .into_iter()
-                .filter_map(line)
-                .collect()
-        }
-    }
+    let line = |(sign, value): (char, &Option<Value>)| {
+        Some(format!("{sign}     {path}: {}", value.as_ref()?))
+    };
+    [('-', from), ('+', to)]
+        .into_iter()
+        .filter_map(line)
+        .collect()
 }
 
 fn effect_blocks(effect: &DiffEffect) -> Vec<Block> {
