@@ -34,7 +34,8 @@ pub(crate) use self::index::{
     in_shifted_zone, is_foreign, is_tainted, needs_landing, pool_usage, zone_offering,
 };
 pub(crate) use self::index::{
-    FutileLaunch, Trial, WorkloadKey, awaits_taint, has_missed_initialization, restore_preferences,
+    FutileLaunch, Trial, WorkloadKey, awaits_taint, has_missed_initialization, has_served,
+    restore_preferences,
 };
 pub use self::index::{
     Index, StateNodeId, daemon_runs_on, is_initialized, is_landing, is_ready, preflight_subject,

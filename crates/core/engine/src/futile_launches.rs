@@ -16,21 +16,13 @@ use joiner_model::{Node, NodeClaim, ObjectKey, Plan, Timestamp};
 
 pub(crate) use self::cause::Cause;
 use crate::cache::{
-    FutileLaunch, Index, StateNodeId, Trial, WorkloadKey, awaits_taint, is_initialized, is_tainted,
+    FutileLaunch, Index, StateNodeId, Trial, WorkloadKey, awaits_taint, has_served, is_initialized,
+    is_tainted,
 };
 use crate::context::Context;
 use crate::decision_reason::DecisionReason;
 use crate::dry_run::SideEffect;
 use crate::node_claims;
-
-/// Returns whether a pod other than a DaemonSet's has ever come to the NodeClaim's node.
-pub(crate) fn has_served(index: &Index, claim: &NodeClaim) -> bool {
-    claim.status.last_pod_event.is_some()
-        || index.node_of(claim).is_some_and(|node| {
-            let mut pods = index.pods_on(&node.name);
-            pods.any(|pod| !pod.is_daemon() && !pod.is_static())
-        })
-}
 
 /// Returns the pods of a trial whose workloads have no pod on the node.
 pub(crate) fn absent_pods(

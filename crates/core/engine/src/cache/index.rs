@@ -44,7 +44,8 @@ use self::instance_types::InstanceTypeIndex;
 pub(crate) use self::instance_types::InstanceTypes;
 use self::launches::LaunchIndex;
 pub(crate) use self::launches::{
-    FutileLaunch, Trial, WorkloadKey, awaits_taint, has_missed_initialization, restore_preferences,
+    FutileLaunch, Trial, WorkloadKey, awaits_taint, has_missed_initialization, has_served,
+    restore_preferences,
 };
 pub(crate) use self::node_pools::pool_usage;
 pub use self::node_pools::preflight_subject;

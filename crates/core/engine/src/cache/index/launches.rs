@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `trial` | The pods that a NodeClaim was launched for, until it is known whether it helped them |
 //! | `history` | Counting the futile launches of each pod |
+//! | `allowance` | Bounding the launches of a whole workload, with those still on trial |
 //! | `holds` | Keeping pods out of plans, or away from a NodePool, for their futile launches |
 //! | `lessons` | The taints and DaemonSets that a NodePool's nodes turn out to get |
 //! | `sizes` | The instance types that turn out smaller than estimated |
@@ -11,6 +12,7 @@
 //! Nothing here reads the time. The reconciler `launch_guard` ends holds and lessons when they are
 //! due, so a command that is given a dump sees what the controller saw.
 
+mod allowance;
 mod history;
 mod holds;
 mod lessons;
@@ -27,7 +29,7 @@ use self::history::{Cohort, LaunchHistory};
 pub(crate) use self::history::{FutileLaunch, WorkloadKey};
 pub(crate) use self::holds::restore_preferences;
 use self::lessons::Lessons;
-pub(crate) use self::trial::{Trial, awaits_taint, has_missed_initialization};
+pub(crate) use self::trial::{Trial, awaits_taint, has_missed_initialization, has_served};
 use super::Index;
 
 /// A NodePool stores at most this many cohorts, which keeps its annotations far below the API

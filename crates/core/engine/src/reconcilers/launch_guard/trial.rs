@@ -16,9 +16,11 @@ use joiner_model::{
     CapacityType, DaemonSet, Node, NodeClaim, ObjectKey, Patch, Pod, SignedDuration, Taint,
 };
 
-use crate::cache::{StateNodeId, Trial, awaits_taint, has_missed_initialization, is_initialized};
+use crate::cache::{
+    StateNodeId, Trial, awaits_taint, has_missed_initialization, has_served, is_initialized,
+};
 use crate::context::Context;
-use crate::futile_launches::{self, Cause, absent_pods, has_served};
+use crate::futile_launches::{self, Cause, absent_pods};
 use crate::join_timeout::JoinTimeout;
 use crate::node_claims::deadline_of;
 use crate::outbox::Priority;

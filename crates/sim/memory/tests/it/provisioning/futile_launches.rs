@@ -84,6 +84,22 @@ fn an_undeclared_taint_that_passes_is_waited_for() {
     }
 }
 
+/// Each node is given up long before its taint has been waited out, so no launch is judged in time.
+#[test]
+fn launches_that_are_still_on_trial_count_toward_the_limit() {
+    let mut sim = cluster(&["c6a"], 1);
+    sim.surprises.taint = taint(AGENT, None);
+    sim.apply(deployment("web", 2).cpu("500m"));
+    for _ in 0..20 {
+        sim.run_for(mins(2));
+        for node in sim.node_names() {
+            sim.silence(&node);
+        }
+    }
+    assert_three_an_hour(&sim, 3);
+    assert_said(&sim, "FailedScheduling", "three launches for each pod");
+}
+
 #[test]
 fn a_taint_that_the_pods_tolerate_is_no_trouble() {
     let mut sim = cluster(&["c6a"], 1);

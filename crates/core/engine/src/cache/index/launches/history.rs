@@ -26,7 +26,7 @@ const MERGE_WITHIN: SignedDuration = seconds(5 * 60);
 const MAX_CAUSE_LENGTH: usize = 240;
 
 /// A hash that the pods of one workload share for as long as they need the same of a node.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
 pub(crate) struct WorkloadKey(pub(super) u64);
 

@@ -20,6 +20,9 @@ use crate::cache::Index;
 /// The preference for another NodePool outweighs all of a pod's own, which are at most 100.
 const OTHER_POOL_WEIGHT: i32 = 101;
 
+const ALLOWANCE_SPENT: &str =
+    "its workload has had three launches for each pod within the hour, and none has helped yet";
+
 /// Describes a cohort's futile launches, as a clause about one of its pods.
 fn describe(cohort: &Cohort) -> String {
     let launches = match cohort.launches.len() {
@@ -62,35 +65,50 @@ impl Index {
     /// A pod that has one launch left is given a preference for other NodePools, which
     /// [`restore_preferences`] removes from the plan again.
     pub fn hold_back(&self, pending: &mut Vec<Arc<Pod>>) -> Vec<Unplaced> {
-        if self.launches.history.is_empty() {
+        if self.launches.history.is_empty() && self.claims().next().is_none() {
             return Vec::new();
         }
         let mut by_workload = BTreeMap::<_, Vec<usize>>::new();
         for (position, pod) in pending.iter().enumerate() {
             let key = self.workload_key(pod);
-            if !self.launches.history.of(key).is_empty() {
-                by_workload.entry(key).or_default().push(position);
-            }
+            by_workload.entry(key).or_default().push(position);
         }
+        let counts = by_workload.iter().map(|(key, pods)| (*key, pods.len()));
+        let allowances = self.launch_allowances(&counts.collect());
         let mut held = Vec::new();
         let mut held_positions = BTreeSet::new();
+        let mut hold = |pending: &[Arc<Pod>], members: &[usize], reason: String| {
+            if !members.is_empty() {
+                let pods = members.iter().map(|at| pending[*at].clone()).collect();
+                held.push(Unplaced { pods, reason });
+                held_positions.extend(members.iter().copied());
+            }
+        };
         for (key, mut positions) in by_workload {
-            positions.sort_by_key(|position| pending[*position].created);
-            let mut oldest_first = positions.into_iter();
             let mut cohorts: Vec<_> = self.launches.history.of(key).iter().collect();
+            if cohorts.is_empty() && !allowances.contains_key(&key) {
+                continue;
+            }
+            positions.sort_by_key(|position| pending[*position].created);
+            let mut rest = positions.as_slice();
+            let mut take = |count: usize| {
+                let members;
+                (members, rest) = rest.split_at(count.min(rest.len()));
+                members
+            };
             cohorts.retain(|cohort| cohort.has_one_launch_left());
-            cohorts.sort_by_key(|cohort| cohort.held_until.is_none());
-            for cohort in cohorts {
-                let members: Vec<_> = oldest_first.by_ref().take(cohort.count as usize).collect();
-                if cohort.held_until.is_none() {
-                    prefer_other_pools(pending, &members, cohort);
-                } else if !members.is_empty() {
-                    held.push(Unplaced {
-                        pods: members.iter().map(|at| pending[*at].clone()).collect(),
-                        reason: describe(cohort),
-                    });
-                    held_positions.extend(members);
-                }
+            let mut held_count = 0;
+            for cohort in cohorts.iter().filter(|it| it.held_until.is_some()) {
+                let members = take(cohort.count as usize);
+                held_count += members.len();
+                hold(pending, members, describe(cohort));
+            }
+            if let Some(allowed) = allowances.get(&key) {
+                let excess = (positions.len() - allowed).saturating_sub(held_count);
+                hold(pending, take(excess), ALLOWANCE_SPENT.to_owned());
+            }
+            for cohort in cohorts.iter().filter(|it| it.held_until.is_none()) {
+                prefer_other_pools(pending, take(cohort.count as usize), cohort);
             }
         }
         let mut positions = 0..;

@@ -57,6 +57,15 @@ pub(crate) fn has_missed_initialization(claim: &NodeClaim) -> bool {
     claim.status.conditions.is_false(ConditionType::Initialized)
 }
 
+/// Returns whether a pod other than a DaemonSet's has ever come to the NodeClaim's node.
+pub(crate) fn has_served(index: &Index, claim: &NodeClaim) -> bool {
+    claim.status.last_pod_event.is_some()
+        || index.node_of(claim).is_some_and(|node| {
+            let mut pods = index.pods_on(&node.name);
+            pods.any(|pod| !pod.is_daemon() && !pod.is_static())
+        })
+}
+
 impl Index {
     pub(crate) fn trial_of(&self, claim: &NodeClaim) -> Option<Trial> {
         if self.launches.judged.contains(&claim.name) {
