@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use joiner_model::{ApiCall, ApiError, ApiResult, Kind, NodeClaim, Object, ObjectKey, Timestamp};
 
-use super::Cache;
 use super::edits::{Edit, revision_of, uid_of, version_of};
+use super::{Cache, is_tainted};
 use crate::caller::Caller;
 use crate::dry_run::SideEffect;
 use crate::interface::CallId;
@@ -100,6 +100,20 @@ impl Cache {
             }) => stored,
             _ => claim,
         }
+    }
+
+    /// Lists the NodePools in which the removal of a disruption taint is not stored yet.
+    pub fn pools_losing_a_taint(&self) -> impl Iterator<Item = &str> {
+        self.write_queues.values().filter_map(|queue| {
+            let Object::Node(stored) = &queue.stored else {
+                return None;
+            };
+            let node = self.node(&stored.name)?;
+            let claim = self.claim_of(node)?;
+            claim
+                .pool()
+                .filter(|_| is_tainted(stored) && !is_tainted(node))
+        })
     }
 
     pub fn take_claim_creations(&mut self) -> Vec<ClaimCreation> {

@@ -74,7 +74,6 @@ const AVOID_OFFERING_FOR: SignedDuration = seconds(30 * 60);
 pub(crate) struct Disrupter {
     next_scan: Option<Timestamp>,
     scanned_revision: Option<u64>,
-    has_scanned: bool,
     /// Searches have been giving way to provisioning since this time.
     yielding_since: Option<Timestamp>,
     /// A search is running on this revision of the cache.

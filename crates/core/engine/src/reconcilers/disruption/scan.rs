@@ -8,7 +8,9 @@ use joiner_model::{ConditionType, DisruptionReason, NodeClaim, ObjectKey};
 use super::candidates::{Evaluation, candidates_by_pool};
 use super::drift::ReplacementCause;
 use super::evaluator::Evaluator;
-use super::{CheckedBudgets, Disrupter, FollowUp, budget, execution, forceful, static_pools};
+use super::{
+    CheckedBudgets, Disrupter, FollowUp, SCAN_INTERVAL, budget, execution, forceful, static_pools,
+};
 use crate::cache::{StateNodeId, is_tainted};
 use crate::context::Context;
 use crate::dry_run::SideEffect;
@@ -23,8 +25,7 @@ const MAX_EVENTS: usize = 20;
 
 impl Disrupter {
     pub(super) fn scan(&mut self, cx: &mut Context) {
-        let is_first = !std::mem::replace(&mut self.has_scanned, true);
-        let is_releasing = self.release_stale_taints(cx);
+        self.release_stale_taints(cx);
         self.kept.retain(|_, until| *until > cx.now);
         self.refused.retain(|node, _| cx.cache.node(node).is_some());
         self.last_event
@@ -47,9 +48,16 @@ impl Disrupter {
             .claims()
             .filter_map(|claim| evaluator.evaluate(claim))
             .collect();
+        // A new taint could overtake the write that removes an old one, and the two together would
+        // break a budget.
+        let paused: BTreeSet<_> = cx.cache.pools_losing_a_taint().collect();
+        if !paused.is_empty() {
+            self.scan_by(cx.after(SCAN_INTERVAL));
+        }
         let (sets, frozen) = self.candidate_sets(
             &evaluator,
             &evaluations,
+            &paused,
             !cx.signals.buffer_pods.get().is_empty(),
         );
         let crowded: Vec<_> = evaluations
@@ -90,18 +98,14 @@ impl Disrupter {
                 format!("Its nodes stay, as {why}"),
             );
         }
-        // After a restart, a new taint could overtake the write that removes an old one, and the
-        // two together would break a budget.
-        if !(is_first && is_releasing) {
-            self.search(cx, sets);
-        }
+        self.search(cx, sets);
     }
 
     /// Removes the disruption taints and conditions that no running command accounts for, as after
-    /// a restart. Returns whether there were any.
-    fn release_stale_taints(&self, cx: &mut Context) -> bool {
+    /// a restart.
+    fn release_stale_taints(&self, cx: &mut Context) {
         if !cx.mode.allows(SideEffect::Disruption) {
-            return false;
+            return;
         }
         let own: BTreeSet<_> = self
             .executions
@@ -128,7 +132,6 @@ impl Disrupter {
         for (node, claim) in &stale_nodes {
             execution::release(cx, node, claim);
         }
-        !stale_nodes.is_empty()
     }
 
     /// Scales static NodePools, and warns about budgets that look wrong when they are first seen or
@@ -184,6 +187,7 @@ impl Disrupter {
         &mut self,
         evaluator: &Evaluator,
         evaluations: &[Evaluation],
+        paused_pools: &BTreeSet<&str>,
         buffered: bool,
     ) -> (Vec<CandidateSet>, Vec<(ObjectKey, String)>) {
         let replacements: BTreeSet<_> = self
@@ -236,7 +240,7 @@ impl Disrupter {
                         .backed_off
                         .get(name)
                         .is_some_and(|backoff| !evaluator.is_due(backoff.until));
-                if is_backed_off {
+                if is_backed_off || paused_pools.contains(name) {
                     continue;
                 }
                 let Some((first, _)) = members.first() else {

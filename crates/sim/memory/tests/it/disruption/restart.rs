@@ -5,8 +5,8 @@ use joiner_model::{ApiError, Effect, ObjectKey, Taint};
 
 use super::*;
 
-/// The budget is one node. The write that lifts the old taint fails once, so a taint that was set
-/// on the empty node without waiting would be stored first.
+/// The budget is one node. The write that lifts the old taint fails for half a minute, so a
+/// taint that was set on the empty node without waiting would be stored first.
 #[test]
 fn after_a_restart_no_new_taint_overtakes_the_lifting_of_an_old_one() {
     let mut sim = Sim::selling(&["c6a"], 1);
@@ -25,9 +25,12 @@ fn after_a_restart_no_new_taint_overtakes_the_lifting_of_an_old_one() {
     });
 
     let busy_key = ObjectKey::node(&busy[0]);
-    let mut failure = Some(Err(ApiError::Failed("timeout".into())));
-    sim.intercept_api(move |_, call| match call {
-        ApiCall::Patch { key, .. } if *key == busy_key => failure.take(),
+    let mut first_try = None;
+    sim.intercept_api(move |now, call| match call {
+        ApiCall::Patch { key, .. } if *key == busy_key => {
+            let is_down = now.duration_since(*first_try.get_or_insert(now)) < secs(30);
+            is_down.then(|| Err(ApiError::Failed("timeout".into())))
+        }
         _ => None,
     });
     let most_tainted_at_once = roll(&mut sim, empty);
