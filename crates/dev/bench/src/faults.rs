@@ -205,16 +205,19 @@ impl RunningCluster {
         });
         [0, 1].into_iter().for_each(|slot| self.replicas.kill(slot));
 
-        let findings = self.audit.lock();
+        let mut findings = self.audit.lock();
+        let most_disrupted = findings.judge_node_budget();
         println!(
             "{} starts of a controller, {} launches, {} terminations checked, at most {} nodes \
              disrupted at once",
             self.replicas.starts,
             instances.len(),
             findings.checked_terminations,
-            findings.most_disrupted
+            most_disrupted
         );
-        assert!(findings.violations.is_empty(), "{:#?}", findings.violations);
+        let violations = std::mem::take(&mut findings.violations);
+        drop(findings);
+        assert!(violations.is_empty(), "{violations:#?}");
         println!(
             "nothing was launched twice, leaked or terminated undrained, and no budget was broken"
         );

@@ -24,7 +24,37 @@ pub struct Findings {
     pub interrupted: BTreeSet<String>,
     /// The number of terminations at which the node's pods could be listed.
     pub checked_terminations: usize,
-    pub most_disrupted: usize,
+    /// Each set of nodes that was tainted for disruption at one time.
+    disrupted_together: BTreeSet<Vec<String>>,
+    /// The nodes whose NodeClaims say that their launch was futile.
+    futile: BTreeSet<String>,
+    /// The nodes that have had a pod other than a DaemonSet's.
+    used: BTreeSet<String>,
+}
+
+impl Findings {
+    /// Checks the disruption budget, and returns the most nodes that counted against it at once.
+    /// This waits for the end of the run, since the watches that it draws on are not in step.
+    ///
+    /// The replacement in a move that is called off is removed whatever the budget. It is exempt
+    /// only if no pod was ever seen on it.
+    pub fn judge_node_budget(&mut self) -> usize {
+        let never_used = &self.futile - &self.used;
+        let mut most = 0;
+        for together in &self.disrupted_together {
+            let (exempt, counted): (Vec<_>, Vec<_>) =
+                together.iter().partition(|node| never_used.contains(*node));
+            most = most.max(counted.len());
+            if counted.len() > NODE_BUDGET {
+                self.violations.insert(format!(
+                    "{counted:?} were disrupted at once, with a budget of {NODE_BUDGET}"
+                ));
+            } else if together.len() > NODE_BUDGET {
+                println!("{exempt:?} were removed unused, while {counted:?} were disrupted");
+            }
+        }
+        most
+    }
 }
 
 /// A shared handle to the findings.
@@ -35,8 +65,12 @@ fn pods() -> Collection {
     Collection::new("", "v1", "Pod", "pods")
 }
 
+fn is_daemon(pod: &Value) -> bool {
+    pod["metadata"]["ownerReferences"][0]["kind"] == "DaemonSet"
+}
+
 fn is_staying(pod: &Value) -> bool {
-    !is_deleting(pod) && pod["metadata"]["ownerReferences"][0]["kind"] != "DaemonSet"
+    !is_deleting(pod) && !is_daemon(pod)
 }
 
 pub fn is_disrupted(node: &Value) -> bool {
@@ -57,15 +91,15 @@ impl Audit {
     /// Starts the checks. The pods under the PodDisruptionBudget must already be running.
     pub fn start(&self, client: Client, aws: &StrictAws, runtime: &Runtime) {
         let nodes = Collection::new("", "v1", "Node", "nodes");
-        runtime.spawn(
-            self.clone()
-                .follow(client.clone(), nodes, check_node_budget),
-        );
+        let claims = Collection::new("karpenter.sh", "v1", "NodeClaim", "nodeclaims");
+        let follow = |collection, check: fn(&mut Findings, &Store<Value>)| {
+            runtime.spawn(self.clone().follow(client.clone(), collection, check));
+        };
+        follow(nodes, note_disrupted_nodes);
+        follow(claims, note_futile_launches);
+        follow(pods(), note_used_nodes);
         let guarded = pods().with_labels(&format!("app={GUARDED}"));
-        runtime.spawn(
-            self.clone()
-                .follow(client.clone(), guarded, check_pod_budget),
-        );
+        follow(guarded, check_pod_budget);
         let audit = self.clone();
         let runtime = runtime.handle().clone();
         aws.intercept(move |request| {
@@ -115,19 +149,31 @@ impl Audit {
     }
 }
 
-fn check_node_budget(findings: &mut Findings, nodes: &Store<Value>) {
+fn note_disrupted_nodes(findings: &mut Findings, nodes: &Store<Value>) {
     let counts = |node: &&Value| {
         is_disrupted(node)
             && node["metadata"]["labels"][keys::INITIALIZED] == "true"
             && !findings.interrupted.contains(name(node))
     };
-    let disrupted: Vec<_> = nodes.values().filter(counts).map(name).collect();
-    findings.most_disrupted = findings.most_disrupted.max(disrupted.len());
-    if disrupted.len() > NODE_BUDGET {
-        findings.violations.insert(format!(
-            "{disrupted:?} were disrupted at once, with a budget of {NODE_BUDGET}"
-        ));
-    }
+    let disrupted = nodes.values().filter(counts).map(name).map(str::to_owned);
+    let together = disrupted.collect();
+    findings.disrupted_together.insert(together);
+}
+
+fn note_futile_launches(findings: &mut Findings, claims: &Store<Value>) {
+    let is_futile = |claim: &&Value| {
+        items(&claim["status"]["conditions"])
+            .any(|it| it["type"] == "PodsAccepted" && it["status"] == "False")
+    };
+    let futile = claims.values().filter(is_futile);
+    let nodes = futile.filter_map(|claim| claim["status"]["nodeName"].as_str());
+    findings.futile.extend(nodes.map(str::to_owned));
+}
+
+fn note_used_nodes(findings: &mut Findings, pods: &Store<Value>) {
+    let own = pods.values().filter(|pod| !is_daemon(pod));
+    let nodes = own.filter_map(|pod| pod["spec"]["nodeName"].as_str());
+    findings.used.extend(nodes.map(str::to_owned));
 }
 
 fn check_pod_budget(findings: &mut Findings, pods: &Store<Value>) {
