@@ -1,239 +1,138 @@
-//! Measures a build of the agent between a log tree and the strict CloudWatch. Linux only.
+//! Measures a build of the agent between a log tree and a CloudWatch that speaks TLS. Linux only.
 
-use std::fs::{self, File};
-use std::io::Write;
-use std::path::{Path, PathBuf};
+mod sink;
+mod tree;
+
+use std::fs;
+use std::path::Path;
 use std::process::Command;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use clap::ValueEnum;
-use joiner_testbed::cloudwatch::CloudWatch;
-use joiner_testbed::{Process, aws_variables, until};
-use tempfile::TempDir;
+use clap::builder::RangedU64ValueParser;
+use joiner_testbed::{Process, Usage, aws_variables, until};
 
-const TICK: Duration = Duration::from_millis(100);
+use self::sink::Sink;
+use self::tree::LogTree;
+
+const LINES: usize = 1_000_000;
+const LIVE_TIME: Duration = Duration::from_secs(20);
+const LINES_A_WRITE: usize = 50;
+const IDLE_TIME: Duration = Duration::from_secs(30);
 
 /// The arguments of `joiner-bench agent-logs`.
 #[derive(clap::Args)]
 pub struct AgentLogs {
-    #[arg(default_values = ["backlog", "steady", "outage", "idle"])]
+    #[arg(default_values = ["backlog", "gzip", "steady", "outage", "idle"])]
     scenarios: Vec<Scenario>,
+    /// Each scenario runs once for each of these numbers of containers.
+    #[arg(
+        long,
+        value_delimiter = ',',
+        default_values = ["100", "1000", "5000"],
+        value_parser = RangedU64ValueParser::<usize>::new().range(1..=LINES as u64)
+    )]
+    containers: Vec<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 enum Scenario {
-    /// 1,000,000 lines of 20 containers, written beforehand.
+    /// 1,000,000 lines, written beforehand. Half are in rotated files.
     Backlog,
-    /// 10,000 lines a second for 20 s. Each file is rotated every second, and five are kept.
+    /// 1,000,000 lines, written beforehand, in one gzipped file for each container.
+    Gzip,
+    /// 1,000,000 lines in 20 s. Each file is rotated every 4 s, and five are kept.
     Steady,
-    /// The same, with every call refused until the writing ends.
+    /// The same, with a rotation every 2 s and every call refused until the writing ends.
     Outage,
-    /// Measures the idle cost for 60 s, with 250 containers that have each written one line.
+    /// The cost of 30 s in which nothing is written.
     Idle,
 }
 
-struct Bench {
-    root: TempDir,
-    logs: Vec<PathBuf>,
-    cloudwatch: CloudWatch,
-    written: usize,
-    arrived: usize,
+/// Writes to the containers in turns, and rotates them in turns.
+fn write_live(tree: &mut LogTree, containers: usize, rotations_each: usize) -> anyhow::Result<()> {
+    let started = Instant::now();
+    let writes = LINES / LINES_A_WRITE;
+    let mut rotations = 0;
+    for write in 1..=writes {
+        tree.write(write % containers, LINES_A_WRITE)?;
+        while rotations < write * containers * rotations_each / writes {
+            tree.rotate(rotations % containers)?;
+            rotations += 1;
+        }
+        sleep((LIVE_TIME * write as u32 / writes as u32).saturating_sub(started.elapsed()));
+    }
+    Ok(())
 }
 
-impl Bench {
-    fn new(containers: usize) -> anyhow::Result<Self> {
-        let root = TempDir::new()?;
-        let mut logs = Vec::new();
-        let links = root.path().join("var/log/containers");
-        fs::create_dir_all(&links)?;
-        for number in 0..containers {
-            let folder = root
-                .path()
-                .join(format!("var/log/pods/shop_web-{number}_{number:036}/app"));
-            fs::create_dir_all(&folder)?;
-            let log = logs.push_mut(folder.join("0.log"));
-            std::os::unix::fs::symlink(
-                log,
-                links.join(format!("web-{number}_shop_app-{number:064}.log")),
-            )?;
-        }
-        Ok(Self {
-            root,
-            logs,
-            cloudwatch: CloudWatch::start(),
-            written: 0,
-            arrived: 0,
-        })
-    }
-
-    /// Half of the lines are JSON. They are about 200 bytes long.
-    fn write(&mut self, lines_each: usize) -> anyhow::Result<()> {
-        let words = "the basket was priced, reserved and handed to the warehouse without any need \
-                     to ask the customer again";
-        for log in &self.logs {
-            let time = format!("{:.9}", jiff::Timestamp::now());
-            let mut text = Vec::new();
-            for order in self.written..self.written + lines_each {
-                if order % 2 == 0 {
-                    writeln!(
-                        text,
-                        r#"{time} stdout F {{"level":"info","order":{order},"msg":"{words}","path":"/v2/checkout","ms":41}}"#
-                    )?;
-                } else {
-                    writeln!(
-                        text,
-                        r#"{time} stdout F INFO [pool-3] order {order}: {words} "POST /v2/checkout HTTP/1.1" 201"#
-                    )?;
-                }
-            }
-            File::options()
-                .create(true)
-                .append(true)
-                .open(log)?
-                .write_all(&text)?;
-            self.written += lines_each;
-        }
-        Ok(())
-    }
-
-    fn write_live(&mut self) -> anyhow::Result<()> {
-        let started = Instant::now();
-        for tick in 1..=200 {
-            self.write(50)?;
-            if tick % 10 == 0 {
-                self.rotate(tick / 10)?;
-            }
-            sleep((TICK * tick).saturating_sub(started.elapsed()));
-        }
-        Ok(())
-    }
-
-    /// Rotates every log, and deletes its oldest file as the kubelet does.
-    fn rotate(&self, second: u32) -> anyhow::Result<()> {
-        for log in &self.logs {
-            let name = |second: u32| log.with_added_extension(format!("20260101-{second:06}"));
-            fs::rename(log, name(second))?;
-            if second > 4 {
-                fs::remove_file(name(second - 4))?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Counts what arrives and throws it away.
-    fn await_all(&mut self) {
-        until("every line", || {
-            let mut service = self.cloudwatch.service();
-            let streams = service
-                .groups
-                .values_mut()
-                .flat_map(|group| group.streams.values_mut());
-            self.arrived += streams
-                .map(|events| std::mem::take(events).len())
-                .sum::<usize>();
-            self.arrived >= self.written
-        });
-    }
-}
-
-/// Sums the CPU time of the threads that are alive. The agent's two threads always are.
-fn cpu_seconds(agent: &Process) -> anyhow::Result<f64> {
-    let mut nanoseconds = 0.0;
-    for thread in fs::read_dir(format!("/proc/{}/task", agent.id()))? {
-        let statistics = fs::read_to_string(thread?.path().join("schedstat"))?;
-        nanoseconds += statistics
-            .split(' ')
-            .next()
-            .unwrap_or_default()
-            .parse::<f64>()?;
-    }
-    Ok(nanoseconds / 1e9)
-}
-
-fn peak_mib(agent: &Process) -> anyhow::Result<f64> {
-    let status = fs::read_to_string(format!("/proc/{}/status", agent.id()))?;
-    let kib = status
-        .split_whitespace()
-        .skip_while(|word| *word != "VmHWM:")
-        .nth(1)
-        .unwrap_or_default();
-    Ok(kib.parse::<f64>()? / 1024.0)
-}
-
-fn measure(agent: &Path, scenario: Scenario) -> anyhow::Result<()> {
-    let mut bench = Bench::new(if scenario == Scenario::Idle { 250 } else { 20 })?;
-    bench.write(if scenario == Scenario::Backlog {
-        50_000
-    } else {
-        1
-    })?;
-    if scenario == Scenario::Outage {
-        bench
-            .cloudwatch
-            .service()
-            .fail(|_, _| Some("ServiceUnavailable"));
-    }
+fn start_agent(agent: &Path, root: &Path, sink: &Sink) -> anyhow::Result<Process> {
+    fs::write(root.join("ca.pem"), &sink.certificate)?;
     let mut command = Command::new(agent);
     command
-        .args([
-            "run",
-            "--cluster-name",
-            "bench",
-            "--node-name",
-            "node",
-            "--host-root",
-        ])
-        .arg(bench.root.path());
-    command
+        .args(["run", "--cluster-name", "bench", "--node-name", "node"])
+        .arg("--host-root")
+        .arg(root)
         .arg("--state-dir")
-        .arg(bench.root.path().join("state"))
-        .envs(aws_variables(&bench.cloudwatch.endpoint()));
-    let agent = Process::spawn(
-        command
-            .env_remove("KUBECONFIG")
-            .env_remove("KUBERNETES_SERVICE_HOST"),
-        &bench.root.path().join("log"),
-    );
-    if matches!(scenario, Scenario::Steady | Scenario::Outage) {
-        bench.write_live()?;
-        bench.cloudwatch.service().recover();
+        .arg(root.join("state"))
+        .envs(aws_variables(&sink.endpoint))
+        .env("AWS_CA_BUNDLE", root.join("ca.pem"))
+        .env_remove("KUBECONFIG")
+        .env_remove("KUBERNETES_SERVICE_HOST");
+    Ok(Process::spawn(&mut command, &root.join("log")))
+}
+
+fn measure(agent: &Path, scenario: Scenario, containers: usize) -> anyhow::Result<()> {
+    let mut tree = LogTree::new(containers)?;
+    let lines_each = LINES / containers;
+    match scenario {
+        Scenario::Backlog => (0..containers).try_for_each(|container| {
+            tree.write(container, lines_each / 2)?;
+            tree.rotate(container)?;
+            tree.write(container, lines_each / 2)
+        })?,
+        Scenario::Gzip => tree.write_gzipped(lines_each)?,
+        _ => (0..containers).try_for_each(|container| tree.write(container, 1))?,
     }
-    bench.await_all();
-    let cpu = cpu_seconds(&agent)?;
+    let sink = Sink::start()?;
+    sink.tally().outage = scenario == Scenario::Outage;
+    let agent = start_agent(agent, tree.root(), &sink)?;
+    let await_all = |lines| until("every line", || sink.tally().events >= lines);
+    match scenario {
+        Scenario::Steady => {
+            await_all(tree.written);
+            write_live(&mut tree, containers, 5)?;
+        }
+        Scenario::Outage => write_live(&mut tree, containers, 10)?,
+        _ => {}
+    }
+    sink.tally().outage = false;
+    let lines = tree.written;
+    await_all(lines);
+    let cpu = Usage::of(&agent).cpu_seconds;
     let figure = if scenario == Scenario::Idle {
-        sleep(Duration::from_secs(60));
-        format!(
-            "{:.2}% of a core",
-            (cpu_seconds(&agent)? - cpu) / 60.0 * 100.0
-        )
+        sleep(IDLE_TIME);
+        let share = (Usage::of(&agent).cpu_seconds - cpu) / IDLE_TIME.as_secs_f64();
+        format!("{:.2}% of a core", share * 100.0)
     } else {
-        format!(
-            "{:.0} lines for each CPU-second",
-            bench.written as f64 / cpu
-        )
+        format!("{:.0} lines for each CPU-second", lines as f64 / cpu)
     };
-    let repeated = bench.arrived - bench.written;
-    let refused = bench.cloudwatch.service().violations.len();
-    let lines = bench.written;
-    let name = match scenario {
-        Scenario::Backlog => "Backlog",
-        Scenario::Steady => "Steady",
-        Scenario::Outage => "Outage",
-        Scenario::Idle => "Idle",
-    };
-    let peak = peak_mib(&agent)?;
+    let repeated = sink.tally().events - lines;
+    let peak = Usage::of(&agent).peak_mib;
     println!(
-        "{name}: {figure}, {peak:.1} MiB at most; {lines} lines, {repeated} repeated, {refused} \
-         invalid calls"
+        "{scenario:?}, {containers} containers: {figure}, {peak:.1} MiB at most; {lines} lines in \
+         {cpu:.2} CPU-seconds, {repeated} repeated"
     );
     Ok(())
 }
 
 impl AgentLogs {
     pub fn run(self, agent: &Path) -> anyhow::Result<()> {
-        self.scenarios
-            .iter()
-            .try_for_each(|scenario| measure(agent, *scenario))
+        for scenario in self.scenarios {
+            for containers in &self.containers {
+                measure(agent, scenario, *containers)?;
+            }
+        }
+        Ok(())
     }
 }
