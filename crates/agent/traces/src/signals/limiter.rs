@@ -1,7 +1,7 @@
 //! Limits the number of series of each service, and with it the bill.
 
 use std::collections::HashMap;
-use std::hash::BuildHasher;
+use std::hash::{BuildHasher, Hash};
 use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
@@ -14,15 +14,39 @@ use super::dimensions::Dimensions;
 /// This is far more services than a node has pods.
 const MAX_SERVICES: NonZeroUsize = NonZeroUsize::new(512).unwrap();
 
-/// Admits a fixed number of series for each service. A series loses its place when it has had no
-/// data for a whole rotation.
+/// Admits a fixed number of series for each service, and as many names of its dependencies. Each
+/// loses its place when it has had no data for a whole rotation.
 pub struct CardinalityLimiter {
     threshold: usize,
     rotation: Duration,
     rotated: Instant,
-    /// This has the admitted series of each service, and whether each has had data since the last
-    /// rotation.
-    services: LruCache<u64, HashMap<u64, bool>>,
+    services: LruCache<u64, ServiceRoom>,
+}
+
+#[derive(Default)]
+struct ServiceRoom {
+    series: Admitted,
+    /// A folded series keeps the name of its dependency, so those names need a limit of their own.
+    dependencies: Admitted,
+}
+
+/// The hashes of what has a place, and whether each has had data since the last rotation.
+#[derive(Default)]
+struct Admitted(HashMap<u64, bool>);
+
+impl Admitted {
+    fn admit(&mut self, value: impl Hash, threshold: usize) -> bool {
+        let hash = Xxh3DefaultBuilder.hash_one(value);
+        let fits = self.0.len() < threshold || self.0.contains_key(&hash);
+        if fits {
+            self.0.insert(hash, true);
+        }
+        fits
+    }
+
+    fn rotate(&mut self) {
+        self.0.retain(|_, seen| std::mem::take(seen));
+    }
 }
 
 impl CardinalityLimiter {
@@ -40,15 +64,22 @@ impl CardinalityLimiter {
     pub fn fold(&mut self, dimensions: &mut Dimensions, now: Instant) -> bool {
         if now - self.rotated >= self.rotation {
             self.rotated = now;
-            self.services
-                .iter_mut()
-                .for_each(|(_, series)| series.retain(|_, seen| std::mem::take(seen)));
+            for (_, room) in self.services.iter_mut() {
+                room.series.rotate();
+                room.dependencies.rotate();
+            }
         }
         let service = Xxh3DefaultBuilder.hash_one(dimensions.get(Dimension::Service));
-        let admitted = self.services.get_or_insert_mut(service, HashMap::new);
-        let series = Xxh3DefaultBuilder.hash_one(&*dimensions);
-        if admitted.len() < self.threshold || admitted.contains_key(&series) {
-            admitted.insert(series, true);
+        let room = self
+            .services
+            .get_or_insert_mut(service, ServiceRoom::default);
+        let resource_type = dimensions.get(Dimension::RemoteResourceType);
+        let has_resource_type = resource_type.is_some();
+        let keeps_dependency = dimensions.get(Dimension::RemoteService).is_none_or(|name| {
+            room.dependencies
+                .admit((name, resource_type), self.threshold)
+        });
+        if room.series.admit(&*dimensions, self.threshold) {
             return false;
         }
         dimensions.set(Dimension::Operation, "AllOtherOperations");
@@ -57,6 +88,12 @@ impl CardinalityLimiter {
             dimensions.set(Dimension::RemoteEnvironment, "-");
             dimensions.set(Dimension::RemoteResourceIdentifier, "-");
         }
+        if !keeps_dependency {
+            dimensions.set(Dimension::RemoteService, "AllOtherRemoteServices");
+            if has_resource_type {
+                dimensions.set(Dimension::RemoteResourceType, "-");
+            }
+        }
         true
     }
 }
@@ -64,6 +101,34 @@ impl CardinalityLimiter {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn ever_new_dependencies_fold_into_one_and_a_known_one_keeps_its_name() {
+        let start = Instant::now();
+        let hour = Duration::from_secs(3600);
+        let mut limiter = CardinalityLimiter::new(3, hour, start);
+        let mut dependency = |name: String, operation: &'static str, hours| {
+            let mut dimensions = Dimensions::default();
+            dimensions.set(Dimension::Operation, operation);
+            dimensions.set(Dimension::RemoteService, name);
+            limiter.fold(&mut dimensions, start + hour * hours);
+            dimensions.get(Dimension::RemoteService).unwrap().to_owned()
+        };
+        let mut names: Vec<_> = (0..1000)
+            .map(|number| dependency(format!("host-{number}"), "GET /", 0))
+            .collect();
+        names.dedup();
+        assert_eq!(
+            names,
+            ["host-0", "host-1", "host-2", "AllOtherRemoteServices"]
+        );
+        assert_eq!(dependency("host-1".into(), "PUT /", 0), "host-1");
+        assert_eq!(
+            dependency("new".into(), "GET /", 1),
+            "AllOtherRemoteServices"
+        );
+        assert_eq!(dependency("new".into(), "GET /", 2), "new");
+    }
 
     #[test]
     fn a_series_keeps_its_place_until_it_is_silent_for_a_whole_rotation() {
