@@ -11,6 +11,7 @@ pub mod devices;
 pub mod kernel;
 pub mod linux;
 mod report;
+mod slow_read;
 mod states;
 pub mod summary;
 pub mod usage;
@@ -19,6 +20,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Context as _;
+use futures::future::{OptionFuture, join3};
 use joiner_agent_base::context::AgentContext;
 use joiner_agent_base::delivery::batch::Destination;
 use joiner_agent_base::emf::EmfRecord;
@@ -27,6 +29,7 @@ use serde_json::Value;
 
 use self::devices::DeviceCollector;
 use self::linux::LinuxSampler;
+use self::slow_read::SlowRead;
 use self::summary::StatsSummary;
 use self::usage::ResourceUsage;
 use crate::kubernetes;
@@ -62,6 +65,9 @@ struct InsightsCollector {
     rates: CounterHistory,
     services: PodServices,
     node: Value,
+    summary_read: SlowRead<Option<StatsSummary>>,
+    node_read: SlowRead<Option<Value>>,
+    services_read: SlowRead<PodServices>,
     started: Instant,
 }
 
@@ -76,6 +82,9 @@ impl InsightsCollector {
             rates: CounterHistory::default(),
             services: PodServices::default(),
             node: Value::Null,
+            summary_read: SlowRead::default(),
+            node_read: SlowRead::default(),
+            services_read: SlowRead::default(),
             started,
         }
     }
@@ -104,10 +113,8 @@ impl InsightsCollector {
         let settings = context.config.insights();
         let pods = kubernetes::pods(&context);
         let millis = crate::clock::now_millis();
-        let usage = self.measure(&pods).await?;
-        if publish {
-            self.refresh_from_kubernetes(&pods).await;
-        }
+        let mut usage = self.measure(&pods).await?;
+        self.ask_servers(&pods, &mut usage).await;
         let host = &*context.host;
         let node = &self.node;
         let services = &self.services;
@@ -150,34 +157,54 @@ impl InsightsCollector {
         Ok(())
     }
 
-    /// Reads the Node and the pods' Services again. While the API server cannot be reached, the
-    /// Node's capacity and labels are still true, but its conditions may not be, so they are
-    /// dropped.
-    async fn refresh_from_kubernetes(&mut self, pods: &[Arc<LocalPod>]) {
-        match kubernetes::node(&self.context).await {
-            Some(node) => self.node = node,
-            None => {
-                if let Some(conditions) = self.node.pointer_mut("/status/conditions") {
-                    *conditions = Value::Null;
-                }
-            }
+    /// Asks the kubelet for the containers' file systems, and reads the Node and the pods' Services
+    /// again. None of them holds up what the kernel has told for more than a moment.
+    async fn ask_servers(&mut self, pods: &[Arc<LocalPod>], usage: &mut ResourceUsage) {
+        let context = &self.context;
+        let settings = context.config.insights();
+        let deadline =
+            slow_read::deadline(context.config.insights_interval(), context.options.once);
+        let wants_filesystems = !context.host.windows
+            && context.kubelet.is_some()
+            && (settings.enhanced_container_insights || usage.filesystems.is_empty());
+        let wants_services = settings.tag_service.unwrap_or(true);
+        let summary = OptionFuture::from(wants_filesystems.then(|| {
+            let read = filesystems_summary(context.clone());
+            self.summary_read.next(read, deadline)
+        }));
+        let services = OptionFuture::from(wants_services.then(|| {
+            let (context, pods) = (context.clone(), pods.to_vec());
+            let mut services = PodServices(self.services.0.clone());
+            let read = async move {
+                services.refresh(&context, &pods).await;
+                services
+            };
+            self.services_read.next(read, deadline)
+        }));
+        let owned = context.clone();
+        let node = (self.node_read).next(async move { kubernetes::node(&owned).await }, deadline);
+        let (summary, services, node) = join3(summary, services, node).await;
+        if let Some(summary) = summary.flatten().flatten() {
+            summary.add_filesystems(usage);
         }
-        if self.context.config.insights().tag_service.unwrap_or(true) {
-            self.services.refresh(&self.context, pods).await;
+        if let Some(services) = services.flatten() {
+            self.services = services;
+        }
+        // While the API server cannot be reached, the Node's capacity and labels are still true,
+        // but its conditions may not be.
+        if let Some(node) = node.flatten() {
+            self.node = node;
+        } else if let Some(conditions) = self.node.pointer_mut("/status/conditions") {
+            *conditions = Value::Null;
         }
     }
 
     async fn measure(&mut self, pods: &[Arc<LocalPod>]) -> anyhow::Result<ResourceUsage> {
-        let AgentContext {
-            host,
-            status,
-            config,
-            ..
-        } = &self.context;
+        let AgentContext { host, status, .. } = &self.context;
         if host.windows {
             return Ok(summary(&self.context).await?.usage(&mut self.rates));
         }
-        let mut usage =
+        let usage =
             self.linux
                 .measure(pods, &mut self.rates, self.started.elapsed().as_secs_f64())?;
         if usage.children.is_empty() && pods.iter().any(|pod| pod.phase == "Running") {
@@ -192,22 +219,20 @@ impl InsightsCollector {
         } else {
             status.resolve_problem(CGROUPS_TOPIC);
         }
-        if self.context.kubelet.is_some()
-            && (config.insights().enhanced_container_insights || usage.filesystems.is_empty())
-        {
-            match summary(&self.context).await {
-                Ok(summary) => {
-                    summary.add_filesystems(&mut usage);
-                    status.resolve_problem(SUMMARY_TOPIC);
-                }
-                Err(error) => status.report_problem(
-                    SUMMARY_TOPIC,
-                    format_args!("{SUMMARY_TOPIC} are not measured: {error:#}"),
-                ),
-            }
-        }
         Ok(usage)
     }
+}
+
+async fn filesystems_summary(context: AgentContext) -> Option<StatsSummary> {
+    let outcome = summary(&context).await;
+    match &outcome {
+        Ok(_) => context.status.resolve_problem(SUMMARY_TOPIC),
+        Err(error) => context.status.report_problem(
+            SUMMARY_TOPIC,
+            format_args!("{SUMMARY_TOPIC} are not measured: {error:#}"),
+        ),
+    }
+    outcome.ok()
 }
 
 async fn summary(context: &AgentContext) -> anyhow::Result<StatsSummary> {

@@ -7,6 +7,7 @@ mod insights;
 mod listeners;
 mod machine;
 mod prometheus;
+mod slow;
 mod spikes;
 
 use std::collections::BTreeMap;
