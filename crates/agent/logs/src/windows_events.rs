@@ -1,12 +1,15 @@
 //! Windows event channels. Only `api` calls Windows; the bookmark and the records are worked out
-//! here.
+//! here, and `follower` keeps the subscription.
 
 #[cfg(windows)]
 pub mod api;
+mod follower;
 pub mod xml;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::sync::mpsc::Receiver;
+use std::time::Duration;
 
 use joiner_agent_base::delivery::batch::Destination;
 use joiner_agent_base::delivery::batcher::Batcher;
@@ -16,13 +19,14 @@ use joiner_agent_base::status::DropReason;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use self::follower::Update;
 use self::xml::WindowsEvent;
 use crate::rules::LogRules;
 
 /// The names of levels 1 to 5.
 pub const LEVELS: [&str; 5] = ["CRITICAL", "ERROR", "WARNING", "INFORMATION", "VERBOSE"];
-const PAGE: usize = 500;
-const PAUSE: Duration = Duration::from_secs(2);
+/// A source holds this many unacknowledged events, and its follower reads as many ahead.
+const PAGE: usize = 250;
 
 /// Which events of one channel are shipped, in which format, and where to.
 #[derive(Clone, Debug)]
@@ -54,9 +58,18 @@ pub struct RenderedEvent {
 }
 
 /// Reads an event channel. It is a trait so that everything else can be tested without Windows.
-pub trait Channel: Send {
-    /// Returns up to `limit` events, oldest first, whose record number is `first` or higher.
-    fn read(&mut self, first: u64, limit: usize) -> anyhow::Result<Vec<RenderedEvent>>;
+pub trait Channel: Send + 'static {
+    /// Returns the oldest event whose record number is `record` or higher.
+    fn first_from(&mut self, record: u64) -> anyhow::Result<Option<RenderedEvent>>;
+
+    /// Subscribes to the events after this record number, or to all.
+    fn subscribe(&mut self, after: Option<u64>) -> anyhow::Result<()>;
+
+    /// Returns the subscription's next event, if it has one now.
+    fn next_event(&mut self) -> anyhow::Result<Option<RenderedEvent>>;
+
+    /// Blocks until the subscription may have an event, or for at most this long.
+    fn wait(&mut self, longest: Duration);
 }
 
 /// The last acknowledged event. Clearing a channel restarts its record numbers, and the time shows
@@ -68,91 +81,58 @@ pub struct Bookmark {
 }
 
 /// One event channel as a source for the collector.
-pub struct ChannelSource<C> {
-    channel: C,
+pub struct ChannelSource {
     input: ChannelInput,
     suffix: Escaped,
-    bookmark: Option<Bookmark>,
-    caught_up: Option<Instant>,
-    pending: Option<(Option<Bookmark>, Option<Instant>)>,
-    /// Overwritten events up to this record number have been counted as dropped.
-    counted_to: u64,
+    updates: Receiver<Update>,
+    unacknowledged: VecDeque<Box<(WindowsEvent, RenderedEvent)>>,
+    /// The number of events that the last read took.
+    taken: usize,
+    /// The follower has more to pass on than the source has got.
+    behind: bool,
     damage: DamagedEntries,
 }
 
-impl<C: Channel> ChannelSource<C> {
+impl ChannelSource {
     pub fn new(
-        channel: C,
+        channel: impl Channel,
         input: ChannelInput,
         suffix: Escaped,
         bookmark: Option<Bookmark>,
     ) -> Self {
         Self {
-            channel,
             input,
             suffix,
-            bookmark,
-            caught_up: None,
-            pending: None,
-            counted_to: 0,
+            updates: follower::start(channel, bookmark),
+            unacknowledged: VecDeque::new(),
+            taken: 0,
+            behind: true,
             damage: DamagedEntries::default(),
         }
     }
 
-    fn page(
-        &mut self,
-        first: u64,
-        context: &SourceContext,
-    ) -> anyhow::Result<(Vec<(WindowsEvent, RenderedEvent)>, bool)> {
-        let page = self.channel.read(first, PAGE)?;
-        let full = page.len() == PAGE;
-        let parse = |rendered: RenderedEvent| {
-            let report = |error: &_| {
-                let detail = format!(
-                    "an event of the channel {} is damaged: {error}",
-                    self.input.channel
-                );
-                self.damage.report(&rendered.xml, detail, context.status);
-            };
-            WindowsEvent::parse(&rendered.xml)
-                .inspect_err(report)
-                .ok()
-                .map(|event| (event, rendered))
-        };
-        Ok((page.into_iter().filter_map(parse).collect(), full))
-    }
-
-    /// Returns the events after the bookmark, and whether more may follow.
-    fn unread(
-        &mut self,
-        context: &SourceContext,
-    ) -> anyhow::Result<(Vec<(WindowsEvent, RenderedEvent)>, bool)> {
-        let Some(bookmark) = self.bookmark.clone() else {
-            return self.page(0, context);
-        };
-        let (mut events, full) = self.page(bookmark.record, context)?;
-        match events.first().map(|(event, _)| event.bookmark()) {
-            Some(first) if first == bookmark => {
-                events.remove(0);
-            }
-            Some(first) if first.record > bookmark.record => {
-                let missed =
-                    first.record - 1 - bookmark.record.max(self.counted_to).min(first.record - 1);
-                if missed > 0 {
-                    context.status.dropped(
-                        DropReason::Overwritten,
-                        missed,
-                        format_args!("the channel {} wrapped", self.input.channel),
-                    );
-                    self.counted_to = first.record - 1;
-                }
-            }
-            _ => {
-                self.counted_to = 0;
-                return self.page(0, context);
-            }
+    fn receive(&mut self, update: Update, context: &SourceContext) {
+        let status = context.status;
+        let channel = &self.input.channel;
+        self.behind = !matches!(update, Update::CaughtUp | Update::Failed(_));
+        match update {
+            Update::Event(event) => self.unacknowledged.push_back(event),
+            Update::Overwritten(count) => status.dropped(
+                DropReason::Overwritten,
+                count,
+                format_args!("the channel {channel} wrapped"),
+            ),
+            Update::Damaged { xml, error } => self.damage.report(
+                &xml,
+                format_args!("an event of the channel {channel} is damaged: {error}"),
+                status,
+            ),
+            Update::CaughtUp => status.resolve_problem(&format!("channel/{channel}")),
+            Update::Failed(error) => status.report_problem(
+                &format!("channel/{channel}"),
+                format_args!("cannot read channel/{channel}, and will try again: {error}"),
+            ),
         }
-        Ok((events, full))
     }
 
     fn write(&self, event: &WindowsEvent, rendered: &RenderedEvent, batcher: &mut Batcher) {
@@ -207,33 +187,41 @@ impl<C: Channel> ChannelSource<C> {
     }
 }
 
-impl<C: Channel> Source for ChannelSource<C> {
+impl Source for ChannelSource {
     fn poll(&mut self, context: &SourceContext) -> anyhow::Result<Backlog> {
-        Ok(Backlog::of(
-            (context.closing || self.caught_up.is_none_or(|at| context.now - at >= PAUSE)).into(),
-        ))
+        while self.unacknowledged.len() < PAGE
+            && let Ok(update) = self.updates.try_recv()
+        {
+            self.receive(update, context);
+        }
+        let bytes: usize = (self.unacknowledged.iter())
+            .map(|event| event.1.xml.len())
+            .sum();
+        // The last flush must not end before the follower has caught up.
+        let blocked = self.behind && bytes == 0;
+        Ok(Backlog {
+            blocked,
+            ..Backlog::of(bytes as u64 + u64::from(blocked))
+        })
     }
 
-    fn read(&mut self, batcher: &mut Batcher, context: &SourceContext) -> anyhow::Result<bool> {
-        let (events, mut more) = self.unread(context)?;
-        let mut reached = None;
-        for (event, rendered) in &events {
+    fn read(&mut self, batcher: &mut Batcher, _: &SourceContext) -> anyhow::Result<bool> {
+        let mut taken = 0;
+        for event in &self.unacknowledged {
             if batcher.is_full() {
-                more = true;
                 break;
             }
-            self.write(event, rendered, batcher);
-            reached = Some(event.bookmark());
+            self.write(&event.0, &event.1, batcher);
+            taken += 1;
         }
-        more &= reached.is_some();
-        self.pending = Some((reached, if more { None } else { Some(context.now) }));
-        Ok(more)
+        self.taken = taken;
+        Ok(self.behind || taken < self.unacknowledged.len())
     }
 
     fn commit(&mut self) -> Option<Value> {
-        let (reached, caught_up) = self.pending.take()?;
-        self.caught_up = caught_up;
-        Some(json!(self.bookmark.insert(reached?)))
+        let taken = std::mem::take(&mut self.taken);
+        let last = self.unacknowledged.drain(..taken).next_back()?;
+        Some(json!(last.0.bookmark()))
     }
 }
 

@@ -65,11 +65,16 @@ fn reading_blocks_neither_a_rename_nor_a_delete() {
 fn a_missing_event_channel_is_reported() {
     let node = Node::new();
     let mut rig = Rig::start_as(&node, limits(), true);
-    rig.run(2, Ok(()));
-    assert!(
-        rig.status
-            .problems()
-            .values()
-            .any(|problem| problem.contains("channel/EKS") && problem.contains("EvtQuery"))
-    );
+    let is_reported =
+        |problem: &String| problem.contains("channel/EKS") && problem.contains("EvtSubscribe");
+    let started = std::time::Instant::now();
+    while !rig.status.problems().values().any(is_reported) {
+        assert!(
+            started.elapsed().as_secs() < 300,
+            "{:?}",
+            rig.status.problems()
+        );
+        std::thread::sleep(std::time::Duration::from_millis(50));
+        rig.run(1, Ok(()));
+    }
 }

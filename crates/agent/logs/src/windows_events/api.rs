@@ -3,15 +3,21 @@
 #![expect(unsafe_code, reason = "the Event Log has only a C interface")]
 
 use std::collections::HashMap;
-use std::{io, ptr};
+use std::os::windows::io::{AsRawHandle, FromRawHandle, OwnedHandle};
+use std::time::Duration;
+use std::{io, ptr, thread};
 
 use anyhow::Context;
-use windows_sys::Win32::Foundation::{ERROR_INSUFFICIENT_BUFFER, ERROR_NO_MORE_ITEMS};
-use windows_sys::Win32::System::EventLog::{
-    EVT_HANDLE, EvtClose, EvtFormatMessage, EvtFormatMessageEvent, EvtNext,
-    EvtOpenPublisherMetadata, EvtQuery, EvtQueryChannelPath, EvtQueryForwardDirection, EvtRender,
-    EvtRenderEventXml,
+use windows_sys::Win32::Foundation::{
+    ERROR_INSUFFICIENT_BUFFER, ERROR_INVALID_OPERATION, ERROR_NO_MORE_ITEMS,
 };
+use windows_sys::Win32::System::EventLog::{
+    EVT_HANDLE, EvtClose, EvtCreateBookmark, EvtFormatMessage, EvtFormatMessageEvent, EvtNext,
+    EvtOpenPublisherMetadata, EvtQuery, EvtQueryChannelPath, EvtQueryForwardDirection, EvtRender,
+    EvtRenderEventXml, EvtSubscribe, EvtSubscribeStartAfterBookmark,
+    EvtSubscribeStartAtOldestRecord,
+};
+use windows_sys::Win32::System::Threading::{CreateEventW, WaitForSingleObject};
 
 use super::xml::WindowsEvent;
 use super::{Channel, RenderedEvent};
@@ -38,9 +44,17 @@ impl Drop for Handle {
     }
 }
 
+/// A pull subscription. Its fields are dropped in order, so the signal outlives the results.
+struct Subscription {
+    results: Handle,
+    /// Windows sets this when events arrive, and a wait resets it.
+    signal: OwnedHandle,
+}
+
 /// One channel of the Windows Event Log.
 pub struct EventLog {
     channel: String,
+    subscription: Option<Subscription>,
     /// Each provider's metadata, which is `None` if it has registered no messages.
     publishers: HashMap<String, Option<Handle>>,
 }
@@ -49,8 +63,27 @@ impl EventLog {
     pub fn new(channel: &str) -> Self {
         Self {
             channel: channel.to_owned(),
+            subscription: None,
             publishers: HashMap::new(),
         }
+    }
+
+    /// An event that cannot be rendered has no XML. The caller reports it as unreadable.
+    fn rendered(&mut self, event: &Handle) -> RenderedEvent {
+        let xml = render(event).unwrap_or_default();
+        RenderedEvent {
+            message: self.message(event, &xml).unwrap_or_default(),
+            xml,
+        }
+    }
+
+    fn bookmark(&self, record: u64) -> io::Result<Handle> {
+        let channel = quick_xml::escape::escape(self.channel.as_str());
+        let xml = wide(&format!(
+            r#"<BookmarkList><Bookmark Channel="{channel}" RecordId="{record}" IsCurrent="true"/></BookmarkList>"#
+        ));
+        // SAFETY: `xml` ends in a NUL and outlives the call.
+        Handle::new(unsafe { EvtCreateBookmark(xml.as_ptr()) })
     }
 
     fn message(&mut self, event: &Handle, xml: &str) -> Option<String> {
@@ -87,9 +120,9 @@ impl EventLog {
 }
 
 impl Channel for EventLog {
-    fn read(&mut self, first: u64, limit: usize) -> anyhow::Result<Vec<RenderedEvent>> {
+    fn first_from(&mut self, record: u64) -> anyhow::Result<Option<RenderedEvent>> {
         let path = wide(&self.channel);
-        let query = wide(&format!("*[System[EventRecordID>={first}]]"));
+        let query = wide(&format!("*[System[EventRecordID>={record}]]"));
         // SAFETY: both strings end in a NUL and outlive the call.
         let raw = unsafe {
             EvtQuery(
@@ -100,20 +133,64 @@ impl Channel for EventLog {
             )
         };
         let results = Handle::new(raw).context("EvtQuery")?;
-        let mut events = Vec::new();
-        while events.len() < limit
-            && let Some(event) = next(&results).context("EvtNext")?
-        {
-            // An event that cannot be rendered is reported as unreadable by the caller, and does
-            // not stop the rest.
-            let xml = render(&event).unwrap_or_default();
-            events.push(RenderedEvent {
-                message: self.message(&event, &xml).unwrap_or_default(),
-                xml,
-            });
-        }
-        Ok(events)
+        let event = next(&results).context("EvtNext")?;
+        Ok(event.map(|event| self.rendered(&event)))
     }
+
+    fn subscribe(&mut self, after: Option<u64>) -> anyhow::Result<()> {
+        self.subscription = None;
+        let bookmark = after.map(|record| self.bookmark(record));
+        let bookmark = bookmark.transpose().context("EvtCreateBookmark")?;
+        let (start, origin) = match &bookmark {
+            Some(bookmark) => (bookmark.0, EvtSubscribeStartAfterBookmark),
+            None => (0, EvtSubscribeStartAtOldestRecord),
+        };
+        let signal = new_signal().context("CreateEventW")?;
+        let path = wide(&self.channel);
+        // SAFETY: `path` ends in a NUL, and both handles are open. A null query selects all events.
+        let raw = unsafe {
+            EvtSubscribe(
+                0,
+                signal.as_raw_handle(),
+                path.as_ptr(),
+                ptr::null(),
+                start,
+                ptr::null(),
+                None,
+                origin,
+            )
+        };
+        let results = Handle::new(raw).context("EvtSubscribe")?;
+        self.subscription = Some(Subscription { results, signal });
+        Ok(())
+    }
+
+    fn next_event(&mut self) -> anyhow::Result<Option<RenderedEvent>> {
+        let subscription = self.subscription.take().context("no subscription")?;
+        // A subscription that fails is not put back, so the wait before the next one is a sleep.
+        let event = next(&subscription.results).context("EvtNext")?;
+        self.subscription = Some(subscription);
+        Ok(event.map(|event| self.rendered(&event)))
+    }
+
+    fn wait(&mut self, longest: Duration) {
+        let Some(Subscription { signal, .. }) = &self.subscription else {
+            return thread::sleep(longest);
+        };
+        // SAFETY: the handle is open.
+        unsafe { WaitForSingleObject(signal.as_raw_handle(), longest.as_millis() as u32) };
+    }
+}
+
+/// Creates an event object that resets itself, and is set at first.
+fn new_signal() -> io::Result<OwnedHandle> {
+    // SAFETY: both pointers may be null.
+    let raw = unsafe { CreateEventW(ptr::null(), 0, 1, ptr::null()) };
+    if raw.is_null() {
+        return Err(io::Error::last_os_error());
+    }
+    // SAFETY: the handle is open, and nothing else owns it.
+    Ok(unsafe { OwnedHandle::from_raw_handle(raw) })
 }
 
 fn next(results: &Handle) -> io::Result<Option<Handle>> {
@@ -130,8 +207,10 @@ fn next(results: &Handle) -> io::Result<Option<Handle>> {
             &mut returned,
         )
     };
+    // A subscription that is asked again before its signal calls that an invalid operation.
+    let nothing_now = [ERROR_NO_MORE_ITEMS, ERROR_INVALID_OPERATION].map(|code| Some(code as i32));
     match Handle::new(event) {
-        Err(error) if error.raw_os_error() == Some(ERROR_NO_MORE_ITEMS as i32) => Ok(None),
+        Err(error) if nothing_now.contains(&error.raw_os_error()) => Ok(None),
         outcome => outcome.map(Some),
     }
 }
