@@ -64,6 +64,8 @@ fn run(args: &RunArgs, stop: CancellationToken) -> anyhow::Result<Exit> {
     own.log_group_class = args.log_class.or(own.log_group_class);
     own.kms_key_id = args.kms_key_id.clone().or(own.kms_key_id.take());
 
+    #[cfg(unix)]
+    raise_descriptor_limit();
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;
@@ -74,6 +76,17 @@ fn run(args: &RunArgs, stop: CancellationToken) -> anyhow::Result<Exit> {
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_background();
     outcome
+}
+
+/// Raises the soft limit on open files to the hard one. containerd 2 leaves it at 1,024.
+#[cfg(unix)]
+fn raise_descriptor_limit() {
+    use nix::sys::resource::{Resource, getrlimit, setrlimit};
+    let raised = getrlimit(Resource::RLIMIT_NOFILE)
+        .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
+    if let Err(error) = raised {
+        tracing::warn!("cannot raise the limit on open files: {error}");
+    }
 }
 
 fn start_logging(args: &RunArgs, debug: bool) -> anyhow::Result<()> {

@@ -56,13 +56,17 @@ impl Charset {
         })
     }
 
-    /// Returns the offset at which to cut a line that is too long. Only in UTF-8 is it sure to lie
-    /// between two characters.
+    /// Returns the offset at which to cut a line that is too long, so that it lies between two
+    /// characters. `bytes` must begin with a whole one.
     pub fn last_boundary(self, bytes: &[u8]) -> usize {
-        let last_four = bytes.len().saturating_sub(4)..bytes.len();
-        last_four
+        let is_whole = |end: &usize| {
+            !self
+                .decode(&bytes[..*end])
+                .ends_with(char::REPLACEMENT_CHARACTER)
+        };
+        (bytes.len().saturating_sub(3)..=bytes.len())
             .rev()
-            .find(|at| self.is_utf8() && bytes[*at] & 0xC0 != 0x80)
+            .find(is_whole)
             .unwrap_or(bytes.len())
     }
 

@@ -7,7 +7,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -19,6 +19,8 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::status::AgentStatus;
 
 const HEADER: &str = r#"{"version":1}"#;
+/// The file is rewritten once this much has been appended, and as much as it last held. The cost of
+/// an append then does not grow with the number of sources.
 const REWRITE_AFTER_BYTES: usize = 1 << 20;
 const RETRY: Duration = Duration::from_secs(5);
 const TOPIC: &str = "checkpoints";
@@ -32,6 +34,7 @@ pub struct Checkpoints {
     entries: BTreeMap<String, String>,
     file: Option<File>,
     appended: usize,
+    rewritten: usize,
     failed: Option<Instant>,
     status: Arc<AgentStatus>,
 }
@@ -45,6 +48,7 @@ impl Checkpoints {
             entries,
             file: None,
             appended: 0,
+            rewritten: 0,
             failed: None,
             status,
         };
@@ -66,7 +70,7 @@ impl Checkpoints {
 
     /// Stores a position. `null` removes the key.
     pub fn set(&mut self, key: &str, position: &Value) {
-        let entry = serde_json::json!([key, position]).to_string();
+        let entry = serde_json::to_string(&(key, position)).expect("any value can be written");
         let line = checked_line(&entry);
         if position.is_null() {
             self.entries.remove(key);
@@ -80,7 +84,9 @@ impl Checkpoints {
             .map(|file| file.write_all(line.as_bytes()))
         {
             Some(Err(error)) => self.report(&error),
-            Some(Ok(())) if self.appended > REWRITE_AFTER_BYTES => self.rewrite(),
+            Some(Ok(())) if self.appended > REWRITE_AFTER_BYTES.max(self.rewritten) => {
+                self.rewrite()
+            }
             _ => {}
         }
     }
@@ -99,6 +105,7 @@ impl Checkpoints {
             Ok(file) => {
                 self.file = Some(file);
                 self.appended = 0;
+                self.rewritten = self.entries.values().map(String::len).sum();
                 self.failed = None;
                 self.status.resolve_problem(TOPIC);
             }
@@ -125,9 +132,12 @@ fn checked_line(entry: &str) -> String {
 fn write_whole(path: &Path, entries: &BTreeMap<String, String>) -> io::Result<File> {
     fs::create_dir_all(path.parent().unwrap_or(path))?;
     let draft = path.with_extension("tmp");
-    let mut file = File::create(&draft)?;
-    let lines: String = entries.values().map(|entry| checked_line(entry)).collect();
-    file.write_all(format!("{HEADER}\n{lines}").as_bytes())?;
+    let mut out = BufWriter::new(File::create(&draft)?);
+    writeln!(out, "{HEADER}")?;
+    for entry in entries.values() {
+        out.write_all(checked_line(entry).as_bytes())?;
+    }
+    let file = out.into_inner()?;
     file.sync_data()?;
     fs::rename(draft, path)?;
     Ok(file)

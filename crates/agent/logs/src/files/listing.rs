@@ -1,6 +1,7 @@
 //! Which files make up one log: the live ones and their rotated siblings, oldest first.
 
 use std::cmp::Reverse;
+use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::{fmt, fs, io};
@@ -120,14 +121,20 @@ impl LogFiles {
             Self::File(path) => if_missing(entries(path.parent().unwrap_or(path)))?,
             Self::Glob(pattern) => pattern.candidates()?,
         };
+        Ok(self.select(&paths))
+    }
+
+    /// Picks this log's files out of `paths`, and puts them in that order.
+    pub(super) fn select(&self, paths: &[PathBuf]) -> Vec<ListedFile> {
+        let all: HashSet<&PathBuf> = paths.iter().collect();
         let mut listed_files = Vec::new();
-        for path in &paths {
+        for path in paths {
             let rotations = unrotated(path)
                 .filter(|(live, _)| self.has(live))
                 .map(|(_, rotations)| rotations);
             // While `x` exists, `x.gz` is either a copy of it or still being written.
             let twin = || {
-                path.extension() == Some("gz".as_ref()) && paths.contains(&path.with_extension(""))
+                path.extension() == Some("gz".as_ref()) && all.contains(&path.with_extension(""))
             };
             if (rotations.is_none() && !self.has(path)) || twin() {
                 continue;
@@ -157,7 +164,7 @@ impl LogFiles {
         listed_files.sort_by(|(age, listed), (other_age, other)| {
             (age, &listed.path).cmp(&(other_age, &other.path))
         });
-        Ok(listed_files.into_iter().map(|(_, listed)| listed).collect())
+        listed_files.into_iter().map(|(_, listed)| listed).collect()
     }
 
     fn has(&self, path: &Path) -> bool {

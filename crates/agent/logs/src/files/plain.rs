@@ -22,6 +22,7 @@ use super::source::{FilePosition, FileSource, RecordFormat};
 use super::timestamps::TimestampFormat;
 use crate::rules::LogRules;
 
+const KEY_PREFIX: &str = "file/";
 const RELIST: Duration = Duration::from_secs(2);
 
 static SYSLOG: LazyLock<Regex> = LazyLock::new(|| {
@@ -86,6 +87,46 @@ impl PlainFileDiscovery {
         }
     }
 
+    fn key(&self, input: &FileInput, listing: &LogFiles, stream: &str) -> String {
+        let on_node = listing
+            .to_string()
+            .replacen(&*self.host.root.to_string_lossy(), "", 1);
+        format!(
+            "{KEY_PREFIX}{} to {}:{stream}",
+            on_node.trim_start_matches(['/', '\\']),
+            input.group
+        )
+    }
+
+    fn stream_of(&self, path: &Path, prefix: &str, separator: &str) -> String {
+        let parts = path.strip_prefix(&self.host.root).unwrap_or(path).iter();
+        let parts: Vec<_> = parts.map(|part| part.to_string_lossy()).collect();
+        format!("{prefix}{}", parts.join(separator))
+    }
+
+    /// Adds the logs that only a checkpoint still knows of, so that what they had not sent is
+    /// counted as lost.
+    fn add_vanished(&self, sources: &mut Sources, now: Instant) {
+        let stored = |key: &str| {
+            let path = sources.checkpoints.get::<FilePosition>(key)?.path?;
+            (!path.exists()).then(|| (key.to_owned(), path))
+        };
+        let vanished: Vec<_> = (sources.checkpoints.keys())
+            .filter(|key| key.starts_with(KEY_PREFIX) && !sources.has(key))
+            .filter_map(stored)
+            .collect();
+        for (key, path) in vanished {
+            for input in &self.inputs {
+                if let StreamName::ForEachFile { prefix, separator } = &input.stream
+                    && let stream = self.stream_of(&path, prefix, separator)
+                    && self.key(input, &LogFiles::File(path.clone()), &stream) == key
+                {
+                    self.add(input, &stream, Some(path.clone()), sources, now);
+                }
+            }
+        }
+    }
+
     fn add(
         &self,
         input: &Arc<FileInput>,
@@ -97,14 +138,7 @@ impl PlainFileDiscovery {
         let listing = path
             .clone()
             .map_or_else(|| LogFiles::Glob(input.pattern.clone()), LogFiles::File);
-        let on_node = listing
-            .to_string()
-            .replacen(&*self.host.root.to_string_lossy(), "", 1);
-        let key = format!(
-            "file/{} to {}:{stream}",
-            on_node.trim_start_matches(['/', '\\']),
-            input.group
-        );
+        let key = self.key(input, &listing, stream);
         if !sources.has(&key) {
             let position: FilePosition = sources.checkpoints.get(&key).unwrap_or_default();
             let suffix = match input.wrapping {
@@ -138,7 +172,7 @@ impl Discovery for PlainFileDiscovery {
         if !context.closing && self.listed.is_some_and(|at| context.now - at < RELIST) {
             return;
         }
-        self.listed = Some(context.now);
+        let first = self.listed.replace(context.now).is_none();
         for input in &self.inputs {
             match &input.stream {
                 StreamName::Fixed(stream) => self.add(input, stream, None, sources, context.now),
@@ -155,21 +189,14 @@ impl Discovery for PlainFileDiscovery {
                         .inspect_err(report)
                         .unwrap_or_default()
                     {
-                        let parts = path.strip_prefix(&self.host.root).unwrap_or(&path).iter();
-                        let name = parts
-                            .map(|part| part.to_string_lossy())
-                            .collect::<Vec<_>>()
-                            .join(separator);
-                        self.add(
-                            input,
-                            &format!("{prefix}{name}"),
-                            Some(path),
-                            sources,
-                            context.now,
-                        );
+                        let stream = self.stream_of(&path, prefix, separator);
+                        self.add(input, &stream, Some(path), sources, context.now);
                     }
                 }
             }
+        }
+        if first {
+            self.add_vanished(sources, context.now);
         }
     }
 }

@@ -1,5 +1,7 @@
 //! The generations of one log, followed through rotation and read as one stream of whole lines.
 
+use std::collections::HashMap;
+use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
@@ -9,8 +11,8 @@ use joiner_agent_base::delivery::source::{Backlog, SourceContext};
 
 use super::fingerprint::{FileCheckpoint, FileStat, ListedFile, OpenFile};
 use super::generation::Generation;
-use super::listing::{LogFiles, if_missing};
-use super::pool::FilePool;
+use super::listing::{LogFiles, if_missing, unrotated};
+use super::pool::{FilePool, GzipTurn};
 use super::window::{Advance, ReadWindow, WindowPart};
 
 /// New files are noticed when the live file changes. A periodic scan catches whatever that misses.
@@ -32,12 +34,19 @@ const FILES_AT_RISK: usize = 4;
 pub struct FileSet {
     listing: LogFiles,
     charset: Charset,
-    /// The oldest comes first.
+    pool: FilePool,
+    /// The oldest comes first, so their ids rise.
     generations: Vec<Generation>,
     next_id: u64,
     next_scan: Instant,
     /// The last scan changed nothing, so no rename slipped between its listing and its opening.
     settled: bool,
+    last_listed: Option<Instant>,
+    gzip_turn: GzipTurn,
+    /// The total length of the deleted files with unsent lines, as the checkpoint has it.
+    saved_orphan_bytes: u64,
+    /// A loss has been counted, and the checkpoint still has the file that was lost.
+    unsaved_loss: bool,
 }
 
 impl FileSet {
@@ -45,6 +54,7 @@ impl FileSet {
         listing: LogFiles,
         charset: Charset,
         checkpoints: Vec<FileCheckpoint>,
+        pool: FilePool,
         now: Instant,
     ) -> Self {
         let generations: Vec<_> = (0..)
@@ -54,10 +64,15 @@ impl FileSet {
         Self {
             listing,
             charset,
+            pool,
             next_id: generations.len() as u64,
             generations,
             next_scan: now,
             settled: false,
+            last_listed: None,
+            gzip_turn: GzipTurn::default(),
+            saved_orphan_bytes: 0,
+            unsaved_loss: false,
         }
     }
 
@@ -69,6 +84,38 @@ impl FileSet {
             .collect()
     }
 
+    /// Says whether the checkpoints should be stored although no offset has moved. A deleted file
+    /// goes with the process, and the next one can count its lines as lost only if it knows of them.
+    pub fn take_unsaved(&mut self) -> bool {
+        let orphan_bytes = self
+            .generations
+            .iter()
+            .filter(|generation| generation.listed.is_none() && generation.is_readable())
+            .map(|generation| generation.checkpoint.size)
+            .sum();
+        let saved = std::mem::replace(&mut self.saved_orphan_bytes, orphan_bytes);
+        std::mem::take(&mut self.unsaved_loss) || orphan_bytes != saved
+    }
+
+    /// Says whether reading must wait until another log has finished with a gzip reader.
+    pub fn waits_for_gzip_reader(&mut self, now: Instant) -> bool {
+        let unread_gzip =
+            |generation: &Generation| generation.is_gzip() && generation.is_readable();
+        if self.gzip_turn.has_stalled(now) || !self.generations.iter().any(unread_gzip) {
+            self.gzip_turn = GzipTurn::Unwanted;
+            self.generations
+                .iter_mut()
+                .for_each(Generation::drop_gzip_reader);
+        }
+        let needed = self.generations.iter().any(Generation::needs_gzip_reader);
+        if needed {
+            self.gzip_turn.request(&self.pool);
+        } else if !self.gzip_turn.is_held() {
+            self.gzip_turn = GzipTurn::Unwanted;
+        }
+        needed && !self.gzip_turn.is_held()
+    }
+
     pub fn is_gone(&self) -> bool {
         self.settled && self.generations.is_empty()
     }
@@ -77,7 +124,7 @@ impl FileSet {
         let unread = || {
             self.generations
                 .iter()
-                .filter(|generation| generation.file.is_some() && generation.unread() > 0)
+                .filter(|generation| generation.is_readable())
         };
         let orphaned_bytes = unread()
             .filter(|generation| generation.listed.is_none())
@@ -108,22 +155,23 @@ impl FileSet {
         let mut live = false;
         for generation in &mut self.generations {
             stale |= !follow(generation, context.now).unwrap_or(false);
-            live |= generation
-                .listed
-                .as_ref()
-                .is_some_and(|listed| !listed.rotated);
+            live |= generation.is_live();
         }
         if stale || !live && matches!(self.listing, LogFiles::File(_)) {
-            let topic = self.listing.to_string();
-            match self.scan(context) {
-                Ok(()) => context.status.resolve_problem(&topic),
-                Err(error) => context.status.report_problem(
-                    &topic,
-                    format_args!("cannot read {topic}; will try again: {error:#}"),
-                ),
-            }
+            self.scan_and_report(context);
         }
         self.close_finished(context.now);
+    }
+
+    fn scan_and_report(&mut self, context: &SourceContext) {
+        let topic = self.listing.to_string();
+        match self.scan(context) {
+            Ok(()) => context.status.resolve_problem(&topic),
+            Err(error) => context.status.report_problem(
+                &topic,
+                format_args!("cannot read {topic}; will try again: {error:#}"),
+            ),
+        }
     }
 
     /// Lists the log's files and matches each to a generation. A file that cannot be opened does
@@ -137,11 +185,16 @@ impl FileSet {
             } else {
                 RESCAN_PATTERN
             };
-        let listed_files = self.listing.list().context("listing its folder")?;
+        let listed_files = self.list().context("listing its folder")?;
         let before: Vec<_> = self
             .generations
             .iter_mut()
             .map(|generation| generation.listed.take())
+            .collect();
+        let places: HashMap<&Path, _> = (before.iter().enumerate())
+            .filter_map(|(index, listed)| {
+                Some((&*listed.as_ref()?.path, (index, listed.as_ref()?)))
+            })
             .collect();
         let mut unknown_files = Vec::new();
         let mut failure = Ok(());
@@ -153,19 +206,20 @@ impl FileSet {
             }
         };
         for listed in listed_files {
-            match self.recognise(&listed, &before, now) {
-                Ok(unknown) => unknown_files.extend(unknown.map(|file| (listed, file))),
+            match self.recognise(&listed, places.get(&*listed.path).copied(), now) {
+                Ok(true) => {}
+                Ok(false) => unknown_files.push(listed),
                 Err(error) => note(&listed, error),
             }
         }
-        let followed: Vec<_> = self
-            .generations
-            .iter()
-            .filter(|generation| generation.listed.is_some())
-            .map(|s| s.id)
-            .collect();
-        for (listed, file) in unknown_files {
-            self.adopt(&listed, file, &followed, now)
+        // Only a live file that was already followed can be told from a copy of it.
+        let followed: Vec<_> = self.generations.iter().map(Generation::is_live).collect();
+        for listed in unknown_files {
+            let original = unrotated(&listed.path)
+                .filter(|_| listed.rotated)
+                .and_then(|(live, _)| Some(places.get(&*live)?.0))
+                .filter(|index| followed[*index]);
+            self.adopt(&listed, original, now)
                 .unwrap_or_else(|error| note(&listed, error));
         }
         let path = |listed: &Option<ListedFile>| listed.as_ref().map(|listed| listed.path.clone());
@@ -181,68 +235,90 @@ impl FileSet {
         failure
     }
 
-    /// If a listed file already belongs to a generation, notes that. Otherwise returns the file,
-    /// opened.
+    fn list(&mut self) -> io::Result<Vec<ListedFile>> {
+        let LogFiles::File(live) = &self.listing else {
+            return self.listing.list();
+        };
+        let paths = if_missing(self.pool.folders.namesakes(live, self.last_listed));
+        self.last_listed = Some(Instant::now());
+        Ok(self.listing.select(&paths?))
+    }
+
+    /// Says whether a listed file already belongs to a generation, and if so notes that. `previous`
+    /// is the index of the generation that last had its name, and how it was listed then.
     fn recognise(
         &mut self,
         listed: &ListedFile,
-        before: &[Option<ListedFile>],
+        previous: Option<(usize, &ListedFile)>,
         now: Instant,
-    ) -> io::Result<Option<OpenFile>> {
-        let mut known = self.generations.iter_mut().zip(before);
-        if let Some((closed, _)) = known
-            .find(|(generation, was)| generation.file.is_none() && was.as_ref() == Some(listed))
+    ) -> io::Result<bool> {
+        if let Some((index, was)) = previous
+            && let closed = &mut self.generations[index]
+            && closed.file.is_none()
         {
-            closed.listed = Some(listed.clone());
-            return Ok(None);
+            if was == listed {
+                closed.listed = Some(listed.clone());
+                return Ok(true);
+            }
+            let file = OpenFile::at(listed)?;
+            if closed.is_content_of(&file)? {
+                closed.attach(listed.clone(), file, now)?;
+                closed.hold_or_close(&self.pool);
+                return Ok(true);
+            }
         }
         let file = OpenFile::at(listed)?;
-        let same = |generation: &&mut Generation| {
-            generation
-                .file
-                .as_ref()
-                .is_some_and(|own| own.handle == file.handle)
+        let has_it_open = |index: &usize| {
+            let own = self.generations[*index].file.as_ref();
+            own.is_some_and(|own| own.handle == file.handle)
         };
-        if let Some(generation) = self.generations.iter_mut().find(same)
-            && generation.refresh(now)?
-        {
+        let likeliest = previous.map(|(index, _)| index).into_iter();
+        let Some(index) = likeliest.chain(0..self.generations.len()).find(has_it_open) else {
+            return Ok(false);
+        };
+        let generation = &mut self.generations[index];
+        let intact = generation.refresh(now)?;
+        if intact {
             generation.listed = Some(listed.clone());
-            return Ok(None);
         }
-        Ok(Some(file))
+        Ok(intact)
     }
 
     /// Matches a file by its content to a generation that has lost its name, or else starts a new
-    /// generation.
+    /// generation. `original` is the index of the generation that the file may be a copy of.
     fn adopt(
         &mut self,
         listed: &ListedFile,
-        file: OpenFile,
-        followed: &[u64],
+        original: Option<usize>,
         now: Instant,
     ) -> io::Result<()> {
+        let file = OpenFile::at(listed)?;
+        let mut head = None;
         for generation in self
             .generations
             .iter_mut()
-            .filter(|generation| generation.listed.is_none())
+            .filter(|generation| generation.listed.is_none() && generation.is_known())
         {
-            if generation.is_content_of(&file)? {
-                return generation.attach(listed.clone(), file, now);
+            let head = match &mut head {
+                Some(head) => head,
+                none => none.insert(file.head_from(0)?),
+            };
+            if generation.may_begin_with(head) && generation.is_content_of(&file)? {
+                generation.attach(listed.clone(), file, now)?;
+                generation.hold_or_close(&self.pool);
+                return Ok(());
             }
         }
         // logrotate's `copytruncate` makes the copy first. The copy is ignored until the original
         // is truncated, and then takes its place.
-        let live = |generation: &&Generation| {
-            followed.contains(&generation.id)
-                && generation.listed.as_ref().is_some_and(|p| !p.rotated)
-        };
-        for original in self.generations.iter().filter(live) {
-            if listed.rotated && original.is_being_copied_to(&file)? {
-                return Ok(());
-            }
+        if let Some(index) = original
+            && self.generations[index].is_being_copied_to(&file)?
+        {
+            return Ok(());
         }
         let mut generation = Generation::new(self.next_id, FileCheckpoint::default(), now);
         generation.attach(listed.clone(), file, now)?;
+        generation.hold_or_close(&self.pool);
         self.next_id += 1;
         self.generations.push(generation);
         Ok(())
@@ -256,6 +332,7 @@ impl FileSet {
             let needed = generation.listed.is_some()
                 || generation.file.is_some() && (generation.unread() > 0 || lingers);
             if !needed && generation.unread() > 0 {
+                self.unsaved_loss = true;
                 context.status.lost_bytes.inc_by(generation.unread());
                 let bytes = generation.unread();
                 let log = &self.listing;
@@ -269,22 +346,19 @@ impl FileSet {
     }
 
     /// Closes the files that have been shipped to their end. On Linux a live file stays open, so
-    /// that its last lines survive its deletion.
+    /// that its last lines survive its deletion, unless it is idle and descriptors are scarce.
     fn close_finished(&mut self, now: Instant) {
-        let single = matches!(self.listing, LogFiles::File(_));
+        let keep_live =
+            matches!(self.listing, LogFiles::File(_)) && !self.pool.descriptors_are_scarce();
         for generation in self
             .generations
             .iter_mut()
             .filter(|generation| generation.unread() == 0)
         {
-            let live = single
-                && generation
-                    .listed
-                    .as_ref()
-                    .is_some_and(|listed| !listed.rotated);
-            if cfg!(windows) || generation.is_gzip() || !live && now - generation.changed >= LINGER
-            {
-                generation.file = None;
+            let idle = now - generation.changed >= LINGER;
+            let kept = keep_live && generation.is_live();
+            if cfg!(windows) || generation.is_gzip() || idle && !kept {
+                generation.close();
             }
         }
     }
@@ -294,20 +368,42 @@ impl FileSet {
         &mut self,
         limit: usize,
         may_cut: bool,
-        permit: &FilePool,
         context: &SourceContext,
     ) -> io::Result<ReadWindow> {
+        if let Some(window) = self.read_window(limit, may_cut, context)? {
+            return Ok(window);
+        }
+        self.scan_and_report(context);
+        self.read_window(limit, may_cut, context)?
+            .ok_or_else(|| io::Error::other("its files are being rotated"))
+    }
+
+    /// Returns `None` if a closed file has moved since the last scan.
+    fn read_window(
+        &mut self,
+        limit: usize,
+        may_cut: bool,
+        context: &SourceContext,
+    ) -> io::Result<Option<ReadWindow>> {
         let mut window = ReadWindow::default();
         for generation in self
             .generations
             .iter_mut()
-            .filter(|generation| generation.file.is_some() && generation.unread() > 0)
+            .filter(|generation| generation.is_readable())
         {
+            if !generation.reopen()? {
+                return Ok(None);
+            }
             let start = window.bytes.len();
-            let ended = generation.read(limit.saturating_sub(start), &mut window.bytes, permit)?;
+            let keep_reader = start == 0 && self.gzip_turn.is_held();
+            let ended =
+                generation.read(limit.saturating_sub(start), &mut window.bytes, keep_reader);
             // This check comes after the read, so that a truncation during the read cannot pass off
             // new lines as old ones.
-            if !generation.verify()? {
+            let intact = generation.verify();
+            generation.hold_or_close(&self.pool);
+            let ended = ended?;
+            if !intact? {
                 window.bytes.truncate(start);
                 self.settled = false;
                 continue;
@@ -344,25 +440,18 @@ impl FileSet {
                 break;
             }
         }
-        Ok(window)
+        Ok(Some(window))
     }
 
     pub fn advance(&mut self, advances: &[Advance]) {
+        self.gzip_turn.note_progress();
         for advance in advances {
-            if let Some(generation) = self
-                .generations
-                .iter_mut()
-                .find(|generation| generation.id == advance.generation)
-            {
-                generation.advance(advance.bytes, advance.tail, advance.reached_end);
+            let found = (self.generations)
+                .binary_search_by_key(&advance.generation, |generation| generation.id);
+            if let Ok(index) = found {
+                self.generations[index].advance(advance.bytes, advance.tail, advance.reached_end);
             }
         }
-    }
-
-    pub fn drop_gzip_readers(&mut self) {
-        self.generations
-            .iter_mut()
-            .for_each(Generation::drop_gzip_reader);
     }
 }
 
@@ -371,7 +460,8 @@ fn follow(generation: &mut Generation, now: Instant) -> io::Result<bool> {
     let Some(listed) = &generation.listed else {
         return generation.refresh(now).map(|_| false);
     };
-    if listed.rotated && generation.file.is_none() && now - generation.changed >= LINGER {
+    let finished = generation.file.is_none() && generation.unread() == 0;
+    if listed.rotated && finished && now - generation.changed >= LINGER {
         return Ok(true);
     }
     let Some(metadata) = if_missing(fs::metadata(&listed.path).map(Some))? else {
@@ -381,6 +471,9 @@ fn follow(generation: &mut Generation, now: Instant) -> io::Result<bool> {
     // that it has gone.
     if FileStat::from(&metadata) == listed.stat && (cfg!(unix) || generation.file.is_none()) {
         return Ok(true);
+    }
+    if generation.file.is_none() {
+        return Ok(false);
     }
     let listed = ListedFile {
         stat: FileStat::from(&metadata),
@@ -409,3 +502,6 @@ fn is_complete(generation: &Generation, context: &SourceContext) -> bool {
     };
     context.now - generation.changed >= timeout
 }
+
+#[cfg(test)]
+mod tests;

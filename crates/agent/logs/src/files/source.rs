@@ -16,6 +16,7 @@ use super::line::{Line, TimeParser};
 use super::listing::LogFiles;
 use super::pool::FilePool;
 use super::set::{FileSet, LINE_TIMEOUT};
+use super::split_characters::SplitCharacters;
 use super::window::{Advance, GenerationOffset, ReadWindow};
 
 /// This much raw log fills about one batch of container records.
@@ -52,6 +53,8 @@ pub struct FilePosition {
     /// files are.
     pub path: Option<PathBuf>,
     pub files: Vec<FileCheckpoint>,
+    #[serde(default, rename = "splitCharacters")]
+    split_characters: SplitCharacters,
 }
 
 /// One log on disk, whose records have the format `L`.
@@ -60,9 +63,16 @@ pub struct FileSource<L> {
     path: Option<String>,
     record_format: L,
     multiline: Multiline,
-    pool: FilePool,
     held: Option<HeldTail>,
-    pending: Option<(Vec<Advance>, Option<HeldTail>)>,
+    split_characters: SplitCharacters,
+    pending: Option<PendingRead>,
+}
+
+/// What changes once the last read is acknowledged.
+struct PendingRead {
+    advances: Vec<Advance>,
+    held: Option<HeldTail>,
+    split_characters: SplitCharacters,
 }
 
 /// The end of the log, left unread because its last record may go on.
@@ -87,14 +97,14 @@ impl<L: RecordFormat> FileSource<L> {
             LogFiles::File(_) => Some(listing.to_string()),
             LogFiles::Glob(_) => None,
         };
-        let files = FileSet::new(listing, record_format.charset(), position.files, now);
+        let files = FileSet::new(listing, record_format.charset(), position.files, pool, now);
         Self {
             files,
             path,
             record_format,
             multiline,
-            pool,
             held: None,
+            split_characters: position.split_characters,
             pending: None,
         }
     }
@@ -103,6 +113,7 @@ impl<L: RecordFormat> FileSource<L> {
         &mut self,
         window: &ReadWindow,
         wide: bool,
+        split_characters: &mut SplitCharacters,
         batcher: &mut Batcher,
         context: &SourceContext,
     ) -> usize {
@@ -127,6 +138,7 @@ impl<L: RecordFormat> FileSource<L> {
         let mut time_parser = TimeParser::default();
         let charset = self.record_format.charset();
         let parse = |bytes| {
+            let bytes = without_leading_nuls(bytes, charset);
             let line = if charset.is_utf8() {
                 L::parse(bytes, &mut time_parser)
             } else {
@@ -139,7 +151,10 @@ impl<L: RecordFormat> FileSource<L> {
         };
         let mut write = self.record_format.writer();
         let emit = |line: &Line| {
-            write(batcher, line);
+            write(
+                batcher,
+                split_characters.mend(line).as_ref().unwrap_or(line),
+            );
             !batcher.is_full()
         };
         Framer::new(&self.multiline, emit).in_charset(charset).run(
@@ -150,10 +165,26 @@ impl<L: RecordFormat> FileSource<L> {
         )
     }
 
+    fn position(&self) -> Value {
+        let mut position = json!({"path": self.path, "files": self.files.checkpoints()});
+        if !self.split_characters.is_empty() {
+            position["splitCharacters"] = json!(self.split_characters);
+        }
+        position
+    }
+
     fn held_since(&self, origin: GenerationOffset, context: &SourceContext) -> Instant {
         self.held
             .filter(|held| held.origin == origin)
             .map_or(context.now, |held| held.since)
+    }
+}
+
+/// Leaves out the NULs that a truncation or a crash has left before a line.
+fn without_leading_nuls(line: &[u8], charset: Charset) -> &[u8] {
+    match line.iter().take_while(|byte| **byte == 0).count() {
+        0 => line,
+        nuls => &line[nuls - nuls % charset.newline().len()..],
     }
 }
 
@@ -169,22 +200,22 @@ impl<L: RecordFormat> Source for FileSource<L> {
         {
             return Ok(Backlog::default());
         }
+        // A deleted file would go with the process, so at the end it is read at any cost.
+        let last_chance = context.closing && backlog.orphaned_bytes > 0;
         Ok(Backlog {
+            blocked: self.files.waits_for_gzip_reader(context.now) && !last_chance,
             ended: self.files.is_gone() && self.record_format.is_over(),
             ..backlog
         })
     }
 
     fn read(&mut self, batcher: &mut Batcher, context: &SourceContext) -> anyhow::Result<bool> {
-        let mut window = self
-            .files
-            .window(WINDOW_BYTES, false, &self.pool, context)?;
-        let mut consumed = self.frame(&window, false, batcher, context);
+        let mut window = self.files.window(WINDOW_BYTES, false, context)?;
+        let mut split_characters = self.split_characters.clone();
+        let mut consumed = self.frame(&window, false, &mut split_characters, batcher, context);
         if consumed == 0 && window.more {
-            window = self
-                .files
-                .window(WIDE_WINDOW_BYTES, true, &self.pool, context)?;
-            consumed = self.frame(&window, true, batcher, context);
+            window = self.files.window(WIDE_WINDOW_BYTES, true, context)?;
+            consumed = self.frame(&window, true, &mut split_characters, batcher, context);
         }
         let advances = window.advances(consumed);
         let taken: u64 = advances.iter().map(|advance| advance.bytes as u64).sum();
@@ -198,22 +229,28 @@ impl<L: RecordFormat> Source for FileSource<L> {
             checked: context.now,
         };
         let held = if !more && left > 0 { Some(held) } else { None };
-        self.pending = Some((advances, held));
+        self.pending = Some(PendingRead {
+            advances,
+            held,
+            split_characters,
+        });
         Ok(more)
     }
 
     fn commit(&mut self) -> Option<Value> {
-        let (advances, held) = self.pending.take()?;
-        self.held = held;
-        self.files.advance(&advances);
-        if !advances.iter().any(Advance::moves) {
-            return None;
-        }
-        Some(json!({"path": self.path, "files": self.files.checkpoints()}))
+        let read = self.pending.take()?;
+        self.held = read.held;
+        self.split_characters = read.split_characters;
+        self.files.advance(&read.advances);
+        let moved = read.advances.iter().any(Advance::moves);
+        moved.then(|| self.position())
     }
 
     fn rewind(&mut self) {
         self.pending = None;
-        self.files.drop_gzip_readers();
+    }
+
+    fn take_unsaved_position(&mut self) -> Option<Value> {
+        self.files.take_unsaved().then(|| self.position())
     }
 }
