@@ -31,6 +31,11 @@ pub struct LocalPod {
     pub scheduled: bool,
     pub has_unknown_condition: bool,
     pub host_network: bool,
+    pub priority: i64,
+    /// The pod is being deleted through the API.
+    pub deleting: bool,
+    /// How long the pod may take to stop.
+    pub grace_seconds: Option<u64>,
     /// Only the annotations under `prometheus.io/`, and others that are short, are kept.
     pub annotations: Vec<(Box<str>, Box<str>)>,
     pub containers: Vec<Container>,
@@ -241,6 +246,9 @@ impl LocalPod {
             scheduled: conditions[1] == "True",
             has_unknown_condition: conditions.contains(&"Unknown"),
             host_network: spec["hostNetwork"] == true,
+            priority: spec["priority"].as_i64().unwrap_or_default(),
+            deleting: json::is_deleting(pod),
+            grace_seconds: spec["terminationGracePeriodSeconds"].as_u64(),
             annotations: annotations.collect(),
             containers: containers.collect(),
             resources: ResourceRequirements::read(&spec["resources"]),

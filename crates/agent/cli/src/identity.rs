@@ -96,6 +96,14 @@ pub async fn find(
     })
 }
 
+/// Returns the name of the agent's own pod, or outside a pod that of the machine.
+pub fn pod_name() -> String {
+    ["HOSTNAME", "COMPUTERNAME"]
+        .into_iter()
+        .find_map(|name| std::env::var(name).ok())
+        .unwrap_or_default()
+}
+
 /// Returns a zone's region. `us-west-2a` and `us-west-2-lax-1a` are both in `us-west-2`.
 fn region_of(zone: &str) -> Option<String> {
     let digit = zone.find(|letter: char| letter.is_ascii_digit())?;

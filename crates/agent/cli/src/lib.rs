@@ -8,6 +8,7 @@ pub mod args;
 pub mod check;
 pub mod exit;
 mod identity;
+mod node_shutdown;
 pub mod run;
 mod startup;
 mod state_dir;

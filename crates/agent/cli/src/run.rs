@@ -51,7 +51,8 @@ pub async fn run(
         "--once is for a node's logs and metrics; events and traces have no end"
     );
     let args = &args;
-    let context = startup::context(args, config, stop).await?;
+    let context = startup::context(args, config, CancellationToken::new()).await?;
+    tokio::spawn(crate::node_shutdown::stop_after(stop, context.clone()));
     let AgentContext {
         config,
         host,
@@ -265,10 +266,7 @@ fn follow_events(
     // A restarted container gets the same identity, so it need not wait for its own Lease to
     // expire.
     let folder = std::path::absolute(&args.state_dir).unwrap_or_default();
-    let pod = ["HOSTNAME", "COMPUTERNAME"]
-        .into_iter()
-        .find_map(|name| std::env::var(name).ok())
-        .unwrap_or_default();
+    let pod = crate::identity::pod_name();
     let identity = format!(
         "{pod}_{:08x}",
         xxhash_rust::xxh3::xxh3_64(folder.as_os_str().as_encoded_bytes()) as u32

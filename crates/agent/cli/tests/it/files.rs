@@ -58,7 +58,8 @@ fn a_truncation_under_a_writer_that_keeps_its_offset_ships_no_nuls() {
         if round == 2 {
             // The line is sent from the copy, by a restarted agent.
             (0..4).for_each(|_| rig.tick());
-            fs::copy(&container.log, container.next_name()).unwrap();
+            let copy = container.next_name();
+            fs::copy(&container.log, copy).unwrap();
             writer.set_len(0).unwrap();
             rig = Rig::start(&node, limits());
         }

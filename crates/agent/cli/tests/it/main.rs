@@ -5,6 +5,7 @@ mod cluster;
 mod config;
 #[cfg(unix)]
 mod delivery;
+mod files;
 #[cfg(unix)]
 mod journal;
 #[cfg(unix)]
@@ -19,6 +20,8 @@ mod moto;
 #[cfg(unix)]
 mod network;
 mod node;
+#[cfg(unix)]
+mod node_shutdown;
 mod overload;
 
 mod records;
