@@ -13,6 +13,10 @@ use crate::problem::Offer;
 /// A share such as a third is not exact as a float, and must not count as exceeded for that.
 const ROUNDING: f64 = 1e-6;
 
+pub fn is_spot(state_node: &StateNode) -> bool {
+    CapacityType::from_labels(&state_node.labels) == Some(CapacityType::Spot)
+}
+
 /// What one node adds to its pool's mix.
 #[derive(Clone, Copy)]
 pub struct NodeCapacity<'a> {
@@ -26,7 +30,7 @@ impl<'a> NodeCapacity<'a> {
     pub fn of_state_node(state_node: &'a StateNode) -> Self {
         let label = |key| state_node.labels.get(key).map_or("", String::as_str);
         Self {
-            is_spot: CapacityType::from_labels(&state_node.labels) == Some(CapacityType::Spot),
+            is_spot: is_spot(state_node),
             zone: label(keys::ZONE),
             instance_type: label(keys::INSTANCE_TYPE),
             cpu: state_node.capacity.cpu,

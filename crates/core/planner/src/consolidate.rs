@@ -8,6 +8,7 @@
 
 mod followers;
 mod keep_reason;
+mod replicas;
 mod resource_prices;
 mod safeguards;
 mod savings;
@@ -65,17 +66,28 @@ pub type RemovalBudgets = BTreeMap<String, u32>;
 pub type ChurnPenalties = BTreeMap<(String, String), f64>;
 
 /// How the pods of removed nodes are planned.
-#[derive(Debug, Clone, Copy)]
-pub struct RemovalOptions {
+#[derive(Clone, Copy)]
+pub struct RemovalOptions<'a> {
     pub pack: fn(&Snapshot) -> Plan,
+    /// This makes a legal plan of the packer's. Every plan that is returned has been through it,
+    /// but not the many with which a search only compares sets of nodes.
+    pub verify: &'a dyn Fn(&Snapshot, Plan) -> Plan,
     /// The most nodes that one consolidation may buy.
     pub max_new_nodes: usize,
 }
 
-impl Default for RemovalOptions {
+impl RemovalOptions<'_> {
+    fn plan(&self, snapshot: &Snapshot) -> Plan {
+        (self.verify)(snapshot, (self.pack)(snapshot))
+    }
+}
+
+impl Default for RemovalOptions<'_> {
+    /// These options take the packer's plans on trust.
     fn default() -> Self {
         Self {
             pack: crate::plan,
+            verify: &|_, plan| plan,
             max_new_nodes: usize::MAX,
         }
     }
@@ -125,7 +137,7 @@ pub fn reserve_for_pending(
         .pools
         .iter_mut()
         .for_each(|supply| supply.blocked = Some(String::new()));
-    for placement in (options.pack)(&frozen).placements {
+    for placement in options.plan(&frozen).placements {
         reserved
             .entry(placement.state_node)
             .or_default()
@@ -149,7 +161,14 @@ pub fn replace(
     state_nodes: &[String],
     allowed_disruptions: &RemovalBudgets,
 ) -> SearchResult {
-    let mut result = SearchResult::default();
+    let stranding = state_nodes.iter().filter_map(|name| {
+        let state_node = simulator.state_node(name)?;
+        Some((name.clone(), simulator.stranding.keep_reason(state_node)?))
+    });
+    let mut result = SearchResult {
+        refused: stranding.collect(),
+        ..SearchResult::default()
+    };
     let to_replace: BTreeSet<_> = state_nodes.iter().map(String::as_str).collect();
     let mut most = usize::MAX;
     for _ in 0..REPLACEMENT_ROUNDS {

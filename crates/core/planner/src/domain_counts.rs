@@ -23,7 +23,7 @@ struct DomainState {
 }
 
 /// How many pods of each topology group are in each domain.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct DomainCounts {
     /// This is indexed by group, then by the value of the group's topology key.
     domains: Vec<Vec<DomainState>>,
@@ -44,23 +44,20 @@ pub struct TopologyPod<'r> {
 
 impl DomainCounts {
     pub fn new(topology: &Topology) -> Self {
-        let groups = topology.groups.values();
-        let width = |topology_key: usize| {
-            topology.topology_keys[topology_key]
-                .column
-                .values
-                .values()
-                .len()
-        };
-        let domains = groups
-            .iter()
-            .map(|group| vec![DomainState::default(); group.topology_key().map_or(0, width)])
-            .collect();
-        Self {
-            domains,
-            members: vec![0; groups.len()],
-            is_for_claim: groups.iter().map(|group| group.is_for_claim()).collect(),
-            anchored: vec![false; groups.len()],
+        let mut counts = Self::default();
+        counts.extend_to(topology);
+        counts
+    }
+
+    /// Adds the groups that have been registered since, without members.
+    pub fn extend_to(&mut self, topology: &Topology) {
+        for group in &topology.groups.values()[self.members.len()..] {
+            let key = group.topology_key().map(|key| &topology.topology_keys[key]);
+            let width = key.map_or(0, |key| key.column.values.values().len());
+            self.domains.push(vec![DomainState::default(); width]);
+            self.members.push(0);
+            self.is_for_claim.push(group.is_for_claim());
+            self.anchored.push(false);
         }
     }
 
@@ -97,7 +94,7 @@ impl DomainCounts {
             .iter()
             .filter(|rule| rule.kind == RuleKind::AntiAffinity)
         {
-            let Some(domain) = domain_index(topology, rule.group, target) else {
+            let Some(domain) = owner_domain(topology, rule.group, target) else {
                 continue;
             };
             if let Some(wide) = topology.groups[rule.group].wide() {
@@ -174,9 +171,10 @@ impl DomainCounts {
         let Some(topology_key) = topology.groups[rule.group].topology_key() else {
             return true;
         };
-        let Some(here) = self.domain(topology, rule.group, target) else {
+        let Some(domain) = owner_domain(topology, rule.group, target) else {
             return rule.kind == RuleKind::AntiAffinity;
         };
+        let here = self.domains[rule.group][domain];
         match rule.kind {
             RuleKind::AntiAffinity => match topology.groups[rule.group].wide() {
                 Some(wide) => self
@@ -187,7 +185,13 @@ impl DomainCounts {
             RuleKind::Affinity => {
                 let may_start_here =
                     here.is_anchor || !(rule.required && self.anchored[rule.group]);
-                here.members > 0 || (may_start_here && self.may_be_first(pod, rule))
+                let gets_daemon = |daemons: &usize| {
+                    self.domains[*daemons][domain].members > 0
+                        || domain_index(topology, *daemons, target).is_some()
+                };
+                here.members > 0
+                    || (may_start_here && self.may_be_first(pod, rule))
+                    || (topology.satisfying_daemons.get(&rule.group)).is_some_and(gets_daemon)
             }
             RuleKind::Spread {
                 max_skew,
@@ -223,4 +227,16 @@ impl DomainCounts {
 
 fn domain_index(topology: &Topology, group: usize, target: usize) -> Option<usize> {
     topology.topology_keys[topology.groups[group].topology_key()?].domain(target)
+}
+
+/// Returns the domain in which a rule on a group applies, for a pod on `target`. A rule on a
+/// DaemonSet applies there although the target does not run it.
+fn owner_domain(topology: &Topology, group: usize, target: usize) -> Option<usize> {
+    let group = &topology.groups[group];
+    let key = &topology.topology_keys[group.topology_key()?];
+    if group.is_for_daemon() {
+        key.column.of_target[target]
+    } else {
+        key.domain(target)
+    }
 }

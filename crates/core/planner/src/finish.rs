@@ -3,13 +3,13 @@
 mod bound;
 mod explain;
 mod fallbacks;
+mod new_nodes;
 mod offers;
 mod pod_needs;
 mod spot_shares;
 mod spread;
 mod warnings;
 
-use std::cmp::Reverse;
 use std::sync::Arc;
 
 use itertools::Itertools;
@@ -18,6 +18,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use self::bound::lower_bound;
 use self::fallbacks::FallbackZones;
+use self::new_nodes::NewNodes;
 use crate::intern::Numbering;
 use crate::place::{AffordableRoom, Bin, CommitmentBalances, DraftPlan, PlacementResult};
 use crate::problem::{SchedulingProblem, workload_of};
@@ -26,18 +27,17 @@ use crate::problem::{SchedulingProblem, workload_of};
 /// warnings.
 pub fn finish(mut placed: PlacementResult) -> Plan {
     let unplaced = unplaced(&placed);
-    let draft = &mut placed.draft;
-    let problem = draft.problem;
-    offers::keep_on_demand_floors(draft);
-    draft
-        .nodes
-        .sort_by_key(|bin| (!bin.prepaid, Reverse(bin.target)));
-    offers::even_out_zones(draft);
-    let spot_shares_cost = spot_shares::keep_spot_shares(draft);
+    let mut nodes = NewNodes::new(&mut placed.draft);
+    offers::keep_on_demand_floors(&mut nodes);
+    nodes.sort();
+    offers::even_out_zones(&mut nodes);
+    let spot_shares_cost = spot_shares::keep_spot_shares(&mut nodes);
     // A spot node that was cut in two counts twice against a floor that is a share.
-    offers::keep_on_demand_floors(draft);
-    let mut pods = spread::distribute(draft).into_iter();
-    fallbacks::list_alternatives(draft);
+    offers::keep_on_demand_floors(&mut nodes);
+    let mut pods = spread::distribute(&mut nodes).into_iter();
+    let spot_prices = fallbacks::list_alternatives(&mut nodes);
+    let draft = &placed.draft;
+    let problem = draft.problem;
     let fallback_zones = FallbackZones::new(draft);
 
     let state_nodes = (problem.targets.state_nodes.iter())
@@ -55,7 +55,18 @@ pub fn finish(mut placed: PlacementResult) -> Plan {
         .nodes
         .iter()
         .zip(pods)
-        .map(|(bin, pods)| node(draft, bin, pods, &fallback_zones, &mut names, &mut balances))
+        .zip(spot_prices)
+        .map(|((bin, pods), prices)| {
+            node(
+                draft,
+                bin,
+                pods,
+                prices,
+                &fallback_zones,
+                &mut names,
+                &mut balances,
+            )
+        })
         .collect();
     let mut plan = Plan {
         nodes,
@@ -72,6 +83,7 @@ fn node<'a>(
     draft: &DraftPlan<'_, 'a>,
     bin: &Bin,
     pods: Vec<Arc<Pod>>,
+    spot_prices: Vec<f64>,
     fallback_zones: &FallbackZones,
     names: &mut NodeNames<'a>,
     balances: &mut CommitmentBalances,
@@ -93,7 +105,7 @@ fn node<'a>(
             .map(|listed| problem.targets.offers[*listed].instance_type.name.clone())
             .collect(),
         fallback_zones: fallback_zones.of(bin, offer, pods.iter().map(Arc::as_ref)),
-        spot_prices: fallbacks::spot_prices(draft, bin),
+        spot_prices,
         chosen_labels: (problem.targets.folded)
             .unfold(&offer.pool_labels.chosen, bin.hostname_counts.open_labels()),
         min_values_relaxed: bin.options.min_values_relaxed,

@@ -44,7 +44,7 @@ fn pack(snapshot: &Snapshot) -> Plan {
         .filter(|placed| placed.unplaced.is_empty())
     {
         Some(placed) => finish::finish(placed),
-        None => finish::finish(place::with_packer(&SchedulingProblem::new(snapshot))),
+        None => place::in_full(snapshot, finish::finish),
     }
 }
 
@@ -54,13 +54,13 @@ pub fn plan_with_bound(snapshot: &Snapshot) -> Plan {
 }
 
 fn pack_with_bound(snapshot: &Snapshot) -> Plan {
-    let problem = SchedulingProblem::new(snapshot);
-    let placed = place::with_packer(&problem);
-    let lower_bound = finish::lower_bound(&placed.draft);
-    Plan {
-        lower_bound,
-        ..finish::finish(placed)
-    }
+    place::in_full(snapshot, |placed| {
+        let lower_bound = finish::lower_bound(&placed.draft);
+        Plan {
+            lower_bound,
+            ..finish::finish(placed)
+        }
+    })
 }
 
 /// Plans by first fit, one pod at a time and without the packer. Callers fall back on this when a

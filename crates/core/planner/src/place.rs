@@ -27,6 +27,7 @@ mod second_try;
 mod subproblems;
 
 use fixedbitset::FixedBitSet;
+use joiner_model::{Plan, Snapshot};
 
 pub use self::affordable::AffordableRoom;
 use self::assign::PodAssigner;
@@ -35,7 +36,7 @@ pub use self::bundles::Bundle;
 pub use self::commitments::CommitmentBalances;
 pub use self::draft::{Bin, DraftPlan, ShapeCounts};
 pub use self::min_values::InstanceTypeOptions;
-use self::priority::{Tier, by_priority};
+use self::priority::{Tier, by_priority, shortfall};
 use self::second_try::{SecondTry, best_of};
 use crate::domain_counts::DomainCounts;
 use crate::problem::{RuleKind, SchedulingClass, SchedulingProblem};
@@ -46,6 +47,27 @@ pub struct PlacementResult<'p, 'a> {
     pub domain_counts: DomainCounts,
     /// The pods that found no place, grouped by their most relaxed class.
     pub unplaced: Vec<(usize, Vec<usize>)>,
+}
+
+/// Places the pods with every offer listed, and has `finish` make the plan.
+///
+/// A disk that several kinds of pods share first counts as an attachment for each kind, because any
+/// of them may fit nowhere. If one of its pods is left out, a pod that did fit leads in a second try.
+pub fn in_full(snapshot: &Snapshot, finish: impl FnOnce(PlacementResult) -> Plan) -> Plan {
+    let problem = SchedulingProblem::new(snapshot);
+    let first = with_packer(&problem);
+    let is_tied = |(class, _): &(usize, Vec<usize>)| {
+        let replica_group = &problem.replica_groups[problem.classes[*class].replica_group];
+        !replica_group.volumes.ties.is_empty()
+    };
+    let exact = (problem.overcounts_disks && first.unplaced.iter().any(is_tied)).then(|| {
+        let placed = first.draft.pods_by_shape.iter().flatten();
+        SchedulingProblem::led_by(snapshot, &placed.map(|member| member.pod).collect())
+    });
+    match exact.as_ref().map(with_packer) {
+        Some(second) if shortfall(&second) < shortfall(&first) => finish(second),
+        _ => finish(first),
+    }
 }
 
 /// Places the pods with the packer wherever it can be used.

@@ -9,6 +9,7 @@ mod claims;
 mod classes;
 mod daemons;
 mod folded_labels;
+mod future_daemons;
 mod offers;
 mod open_labels;
 mod placeholders;
@@ -18,16 +19,14 @@ mod running_pods;
 mod targets;
 mod topology;
 mod topology_groups;
+mod useful_types;
 
 use std::cell::OnceCell;
 use std::rc::Rc;
 
 use fixedbitset::FixedBitSet;
 use itertools::Itertools;
-use joiner_model::{
-    Effect, InstanceType, NodePhase, PodSpec, PoolSupply, Resources, Snapshot, StateNode, Taint,
-    keys,
-};
+use joiner_model::{NodePhase, Snapshot, StateNode};
 
 use self::claims::PendingClaims;
 use self::classes::ClassBuilder;
@@ -39,21 +38,18 @@ use self::folded_labels::FoldedLabels;
 pub use self::folded_labels::NeededValues;
 pub use self::offers::{Offer, is_of_offering, takes_new_pods, why_empty};
 use self::open_labels::RequestedLabels;
-pub use self::replica_groups::{ReplicaGroup, workload_of};
+pub use self::replica_groups::{ReplicaGroup, Workload, is_replica, workload_of};
 use self::running_pods::RunningPods;
 pub use self::targets::{PlacementTargets, TargetSet};
 pub use self::topology::{RuleKind, Topology, TopologyRule};
 pub use self::topology_groups::TopologyGroup;
 use self::topology_groups::TopologyGroupIndex;
+use self::useful_types::{SmallTypes, UsefulTypes};
 use crate::domain_counts::DomainCounts;
 use crate::hostname_counts::{HostnameCounts, HostnameRules};
 use crate::intern::Numbering;
 use crate::limits::PlanLimits;
 use crate::resources::{ResourceDimensions, ResourceVector};
-
-/// Up to this many pending pods, most of a plan's work is listing the offers, so it pays to leave
-/// some out.
-const FEW_PODS: usize = 256;
 
 /// Everything that is known before the first pod is placed.
 pub struct SchedulingProblem<'a> {
@@ -88,68 +84,49 @@ pub struct SchedulingProblem<'a> {
     pub state_node_counts: Vec<HostnameCounts>,
     /// For each existing node, the resources that are still free.
     pub state_node_rooms: Vec<ResourceVector>,
+    /// Some shared disk has several leaders, which each count its attachment.
+    pub overcounts_disks: bool,
 }
 
 impl<'a> SchedulingProblem<'a> {
     pub fn new(snapshot: &'a Snapshot) -> Self {
-        Self::with_types(snapshot, &|_, _| true)
+        let useful = UsefulTypes::of(snapshot);
+        Self::with_types(snapshot, useful.as_ref(), SmallTypes::Listed, None)
     }
 
-    /// Builds the problem without the instance types that are too small for every pending pod.
+    /// Builds the problem in which each shared disk has one leader, if possible among the pending
+    /// pods with these indices.
+    pub fn led_by(snapshot: &'a Snapshot, leaders: &FixedBitSet) -> Self {
+        let useful = UsefulTypes::of(snapshot);
+        Self::with_types(snapshot, useful.as_ref(), SmallTypes::Listed, Some(leaders))
+    }
+
+    /// Builds the problem without the instance types that are too small for every pending pod, if
+    /// those can be told.
     ///
-    /// It gives the same plan, but cannot explain an unschedulable pod. Returns `None` when there
-    /// are too many pods for this to save much, or when those types could add domains to a topology
-    /// rule.
+    /// It gives the same plan, but cannot explain an unschedulable pod.
     pub fn lean(snapshot: &'a Snapshot) -> Option<Self> {
-        let specs = || snapshot.pending.iter().map(|pod| &*pod.spec);
-        if snapshot.pending.len() > FEW_PODS
-            || specs()
-                .flat_map(PodSpec::topology_keys)
-                .any(|key| key != keys::HOSTNAME)
-        {
-            return None;
-        }
-        let least_request = |supply: &PoolSupply| {
-            let repels = |spec: &PodSpec, taint: &Taint| {
-                taint.effect != Effect::PreferNoSchedule && !spec.tolerates(taint)
-            };
-            let tolerating = specs().filter(|spec| {
-                !supply
-                    .pool
-                    .template
-                    .taints
-                    .iter()
-                    .any(|taint| repels(spec, taint))
-            });
-            tolerating
-                .map(|spec| spec.requests.clone())
-                .reduce(|least, other| {
-                    least
-                        .iter()
-                        .map(|(name, amount)| (name, amount.min(other.get(name))))
-                        .collect::<Resources>()
-                })
-        };
-        let least = snapshot.pools.iter().map(least_request).collect_vec();
-        Some(Self::with_types(snapshot, &|pool, instance_type| {
-            least[pool]
-                .as_ref()
-                .is_some_and(|least| least.fits_in(&instance_type.allocatable))
-        }))
+        let useful = UsefulTypes::of(snapshot)?;
+        Some(Self::with_types(
+            snapshot,
+            Some(&useful),
+            SmallTypes::LeftOut,
+            None,
+        ))
     }
 
-    /// Builds the problem from the instance types that `is_of_use` accepts for the pool at a given
-    /// index.
     fn with_types(
         snapshot: &'a Snapshot,
-        is_of_use: &dyn Fn(usize, &InstanceType) -> bool,
+        useful: Option<&UsefulTypes>,
+        small_types: SmallTypes,
+        leaders: Option<&FixedBitSet>,
     ) -> Self {
-        let claims = PendingClaims::new(snapshot);
+        let claims = PendingClaims::new(snapshot, leaders);
         let replica_groups = replica_groups::replica_groups(snapshot, claims.by_pod);
         let requested_labels = requested_labels(snapshot, &replica_groups);
         let targets = PlacementTargets::new(
             snapshot.pools.len(),
-            offers::offers(snapshot, &requested_labels, is_of_use),
+            offers::offers(snapshot, &requested_labels, useful, small_types),
             state_nodes_in_order(snapshot),
             requested_labels.folded,
         );
@@ -177,14 +154,15 @@ impl<'a> SchedulingProblem<'a> {
 
         // Every topology group must be registered before the groups of any pod are looked up.
         let mut topology = Topology::default();
-        let levels_by_group = levels_by_group(snapshot, &targets, &replica_groups, &mut topology);
+        let mut levels_by_group =
+            levels_by_group(snapshot, &targets, &replica_groups, &mut topology);
         let running_pods = RunningPods::new(&targets, &mut topology);
         let mut daemons = daemons(snapshot, &targets, &mut topology);
         let index = TopologyGroupIndex::new(&topology.groups, &snapshot.namespaces);
         for daemon in &mut daemons {
             daemon.member_of = index.groups_of(&daemon.set.namespace, &daemon.set.spec);
         }
-        let memberships: Vec<Rc<[usize]>> = replica_groups
+        let mut memberships: Vec<Rc<[usize]>> = replica_groups
             .iter()
             .map(|replica_group| {
                 let mut groups =
@@ -216,12 +194,20 @@ impl<'a> SchedulingProblem<'a> {
             &memberships,
             &mut domain_counts,
         );
-
-        let node_shapes =
-            NodeShapes::new(snapshot, &targets, &daemons, &dimensions, requests.values());
         let affinity_groups = rules()
             .filter(|rule| rule.kind == RuleKind::Affinity && topology.is_on_hostname(rule.group));
         let affinity_groups = affinity_groups.map(|rule| rule.group).collect();
+        future_daemons::count(
+            &targets,
+            &daemons,
+            &mut topology,
+            &mut levels_by_group,
+            &mut memberships,
+            &mut domain_counts,
+        );
+
+        let node_shapes =
+            NodeShapes::new(snapshot, &targets, &daemons, &dimensions, requests.values());
         let (state_node_rooms, preempting) = placeholders::rooms_and_preempting_targets(
             snapshot,
             &targets,
@@ -289,6 +275,7 @@ impl<'a> SchedulingProblem<'a> {
             domain_counts,
             state_node_counts,
             state_node_rooms,
+            overcounts_disks: claims.overcounts_disks,
         }
     }
 
@@ -332,7 +319,12 @@ impl<'a> SchedulingProblem<'a> {
 
 /// Returns every offer of the snapshot, cheapest first, without regard to the pending pods.
 pub fn all_offers(snapshot: &Snapshot) -> Vec<Offer<'_>> {
-    offers::offers(snapshot, &RequestedLabels::default(), |_, _| true)
+    offers::offers(
+        snapshot,
+        &RequestedLabels::default(),
+        None,
+        SmallTypes::Listed,
+    )
 }
 
 fn requested_labels<'a>(
@@ -448,7 +440,7 @@ fn claim_groups(targets: &PlacementTargets, node_shapes: &NodeShapes) -> Vec<Vec
             .unwrap_or(0)
     ];
     for (index, offer) in targets.offers.iter().enumerate() {
-        if offer.available && node_shapes.viable.contains(index) {
+        if offer.available && offer.is_useful && node_shapes.viable.contains(index) {
             claim_groups[offer.claim_group].push(index);
         }
     }

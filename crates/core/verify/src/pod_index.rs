@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use joiner_model::{AffinityTerm, DaemonSet, Labels, Operator, Pod, PodSpec, Selector, keys};
+use joiner_model::{AffinityTerm, DaemonSet, Labels, Operator, Pod, PodSpec, Selector};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::node_view::NodeView;
@@ -206,14 +206,8 @@ impl<'a> PodIndex<'a> {
         }
     }
 
-    /// Returns the domain that the pods count in. A DaemonSet's future pod counts only on its own
-    /// node, where it is the first to arrive.
     pub fn domain(&self, entry: &PodsOnNode, key: &str) -> Option<&'a str> {
-        if entry.pod.is_some() || key == keys::HOSTNAME {
-            self.nodes[entry.position].domain(key)
-        } else {
-            None
-        }
+        self.nodes[entry.position].domain(key)
     }
 
     pub fn entries<'s>(

@@ -1,10 +1,11 @@
-//! The disruption job: it searches the candidates for the next command, and has the command
-//! verified.
+//! The disruption job: it searches the candidates for the next command, whose plan has been through
+//! [`VerifiedPlan`].
 //!
 //! A consolidation may remove more nodes than the disruption budget lets go at once. Its first
 //! command then launches all the replacements and removes as many nodes as it may. Follow-up
 //! commands remove the rest.
 
+use std::cell::OnceCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -15,6 +16,7 @@ use joiner_planner::consolidate::{
 };
 use joiner_verify::Violation;
 
+use super::VerifiedPlan;
 use super::search_state::SearchState;
 use super::strategy::Strategy;
 use crate::buffer_pods::is_buffer_pod;
@@ -117,7 +119,7 @@ pub(crate) struct DisruptionSolution {
     pub(crate) replacements_untried: bool,
     /// The nodes that were left for a follow-up can no longer go.
     pub(crate) abandoned: bool,
-    /// A plan broke this rule, and was given up for a simpler one.
+    /// A plan broke this rule, and was mended.
     pub(crate) fault: Option<Violation>,
     pub(crate) search_state: SearchState,
 }
@@ -131,15 +133,24 @@ impl DisruptionProblem {
             churn_penalties,
             mut search_state,
         } = self;
+        let fault = OnceCell::new();
+        let verify = |snapshot: &Snapshot, plan: Plan| {
+            let verified = VerifiedPlan::packed_by(snapshot, |_| plan);
+            if let Some(first) = verified.faults.first() {
+                fault.get_or_init(|| first.clone());
+            }
+            verified.plan
+        };
         let method = RemovalOptions {
             pack: strategy.pack,
+            verify: &verify,
             max_new_nodes: strategy.max_replacements,
         };
         search_state.renew(&snapshot, now);
         let awaited = settle(&mut snapshot, method);
+        let simulator = || RemovalSimulator::new(&snapshot, method, &churn_penalties);
         let mut search = Search {
             snapshot: &snapshot,
-            churn_penalties: &churn_penalties,
             solution: DisruptionSolution {
                 search_state,
                 ..DisruptionSolution::default()
@@ -149,8 +160,8 @@ impl DisruptionProblem {
             DisruptionRequest::Search { sets, exhaustive } => {
                 for mut set in sets {
                     set.nodes.retain(|node| !awaited.contains(node));
-                    search
-                        .with_fallback(method, |search, simulator| search.try_set(simulator, &set));
+                    let command = search.try_set(&simulator(), &set).ok().flatten();
+                    search.solution.commands.extend(command);
                     if !exhaustive && !search.solution.commands.is_empty() {
                         break;
                     }
@@ -158,12 +169,14 @@ impl DisruptionProblem {
             }
             DisruptionRequest::Replan { execution, command } => {
                 search.solution.execution = Some(execution);
-                search.with_fallback(method, |search, simulator| {
-                    search.replan(simulator, &command)
-                });
+                let command = search.replan(&simulator(), &command).ok().flatten();
+                search.solution.commands.extend(command);
             }
         }
-        search.solution
+        DisruptionSolution {
+            fault: fault.get().cloned(),
+            ..search.solution
+        }
     }
 }
 
@@ -180,46 +193,15 @@ pub(crate) fn settle(snapshot: &mut Snapshot, method: RemovalOptions) -> BTreeSe
 
 struct Search<'a> {
     snapshot: &'a Snapshot,
-    churn_penalties: &'a ChurnPenalties,
     solution: DisruptionSolution,
 }
 
-/// Why a removal that the planner found yields no command.
-enum Rejection {
-    /// Its plan breaks a rule, which is a bug in the planner.
-    Fault(Box<Violation>),
-    /// Its plan is legal, but not while the nodes that are left for later keep their pods.
-    Indivisible,
-}
+/// The plan of a removal is legal, but not while the nodes that are left for later keep their pods.
+struct Indivisible;
 
-type Attempt = Result<Option<Command>, Rejection>;
+type Attempt = Result<Option<Command>, Indivisible>;
 
 impl Search<'_> {
-    /// Makes an attempt with the packer and, if its plan breaks a rule, again with the simple
-    /// planner.
-    fn with_fallback(
-        &mut self,
-        method: RemovalOptions,
-        attempt: impl Fn(&mut Self, &RemovalSimulator) -> Attempt,
-    ) {
-        for method in [
-            method,
-            RemovalOptions {
-                pack: joiner_planner::plan_pod_by_pod,
-                ..method
-            },
-        ] {
-            match attempt(
-                self,
-                &RemovalSimulator::new(self.snapshot, method, self.churn_penalties),
-            ) {
-                Ok(command) => return self.solution.commands.extend(command),
-                Err(Rejection::Fault(fault)) => self.solution.fault = Some(*fault),
-                Err(Rejection::Indivisible) => {}
-            }
-        }
-    }
-
     fn try_set(&mut self, simulator: &RemovalSimulator, set: &CandidateSet) -> Attempt {
         let budgets = |size: fn(&AllowedDisruptions) -> u32| {
             set.allowed
@@ -250,7 +232,6 @@ impl Search<'_> {
                     {
                         return Ok(found);
                     }
-                    Err(rejection) if spans == at_once => return Err(rejection),
                     // The budget alone sets the size of the second try. A whole consolidation may
                     // be legal although its first command is not.
                     _ => {
@@ -285,7 +266,7 @@ impl Search<'_> {
                 ..SearchResult::default()
             };
             match self.first_command(DisruptionReason::Underutilized, finding, at_once) {
-                Err(Rejection::Indivisible) => {}
+                Err(Indivisible) => {}
                 attempt => return attempt,
             }
         }
@@ -370,28 +351,22 @@ impl Search<'_> {
         }
     }
 
-    /// Cuts a plan down to the pods of `nodes`, and verifies the result.
+    /// Cuts a verified plan down to the pods of `nodes`.
     fn propose(
         &self,
         reason: DisruptionReason,
         found: NodeRemoval,
         nodes: Vec<String>,
-    ) -> Result<Command, Rejection> {
-        let verified_for = |nodes: &[String]| {
-            let after = consolidate::without(self.snapshot, nodes);
-            let mut plan = found.plan.clone();
+    ) -> Result<Command, Indivisible> {
+        let (mut later, mut plan) = (found.removed, found.plan);
+        later.retain(|node| !nodes.contains(node));
+        if !later.is_empty() {
+            let after = consolidate::without(self.snapshot, &nodes);
             keep_pods(&mut plan, &after.pending);
-            match joiner_verify::check(&after, &plan).into_iter().next() {
-                Some(fault) => Err(Rejection::Fault(Box::new(fault))),
-                None => Ok(plan),
+            if !joiner_verify::check(&after, &plan).is_empty() {
+                return Err(Indivisible);
             }
-        };
-        let plan = verified_for(&nodes)
-            .or_else(|_| verified_for(&found.removed).and(Err(Rejection::Indivisible)))?;
-        let later = (found.removed)
-            .into_iter()
-            .filter(|node| !nodes.contains(node))
-            .collect();
+        }
         Ok(Command {
             reason,
             nodes,

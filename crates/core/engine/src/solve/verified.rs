@@ -52,9 +52,9 @@ impl VerifiedPlan {
     }
 
     /// Returns the options with which a simulated removal of nodes is planned in this way.
-    pub fn for_removals() -> RemovalOptions {
+    pub fn for_removals() -> RemovalOptions<'static> {
         RemovalOptions {
-            pack: |snapshot| Self::of(snapshot).plan,
+            verify: &|snapshot, plan| Self::packed_by(snapshot, |_| plan).plan,
             ..RemovalOptions::default()
         }
     }

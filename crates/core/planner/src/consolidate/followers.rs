@@ -1,4 +1,4 @@
-//! Keeps consolidation from stranding pods that must share a node.
+//! Keeps consolidation and drift from stranding pods that must share a node.
 //!
 //! kube-scheduler binds an evicted leader's replacement to any open node with room for it alone,
 //! whatever the plan says. If its followers do not fit there too, no new node can help them.
@@ -94,7 +94,7 @@ fn bundle_of<'p>(leader: &'p Pod, followers: &[&'p Pod]) -> Vec<&'p Pod> {
 }
 
 /// Returns whether a node's labels and taints let the pod run there.
-fn admits(state_node: &StateNode, pod: &Pod) -> bool {
+pub(super) fn admits(state_node: &StateNode, pod: &Pod) -> bool {
     let (spec, labels) = (&pod.spec, &state_node.labels);
     spec.node_selector.matches(labels)
         && (spec.node_terms.is_empty() || spec.node_terms.iter().any(|term| term.matches(labels)))

@@ -15,6 +15,9 @@ pub enum KeepReason {
         follower: String,
         node: String,
     },
+    GathersReplicas {
+        pod: String,
+    },
     NoReplacement(String),
     NoSaving,
     SmallSaving {
@@ -45,6 +48,10 @@ impl fmt::Display for KeepReason {
                 f,
                 "pod {follower} must share its node with {leader}, which kube-scheduler could move \
                  to {node}, where its followers do not all fit"
+            ),
+            Self::GathersReplicas { pod } => write!(
+                f,
+                "pod {pod} would be on one node with all other replicas of its workload"
             ),
             Self::NoReplacement(reason) => write!(f, "no replacement can be launched: {reason}"),
             Self::NoSaving => write!(f, "no cheaper nodes hold its pods"),

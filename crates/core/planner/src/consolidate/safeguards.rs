@@ -8,7 +8,7 @@ use joiner_model::{CapacityType, Placement, Plan, StateNode};
 
 use super::simulate::{NEGLIGIBLE, RemovalSimulator};
 use super::{KeepReason, NodeRemoval};
-use crate::capacity_mix::{CapacityMix, CapacityMixes, NodeCapacity};
+use crate::capacity_mix::{CapacityMix, CapacityMixes, NodeCapacity, is_spot};
 
 impl RemovalSimulator<'_> {
     /// Drops the alternative instance types with which the removal would save nothing, and fails if
@@ -205,8 +205,4 @@ impl RemovalSimulator<'_> {
         let crowded = self.snapshot.state_nodes.iter().filter(is_crowded);
         crowded.map(|state_node| state_node.name.as_str()).collect()
     }
-}
-
-fn is_spot(state_node: &StateNode) -> bool {
-    CapacityType::from_labels(&state_node.labels) == Some(CapacityType::Spot)
 }

@@ -7,7 +7,6 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use joiner_model::{PoolSupply, Resources, StateNode, keys};
 
-use super::followers::StrandingCheck;
 use super::resource_prices::ResourcePrices;
 use super::screen::Screen;
 use super::simulate::{label, names};
@@ -65,9 +64,8 @@ fn search(
         .map(|supply| cache.shortlist.narrow(supply))
         .collect();
     let mut result = SearchResult::default();
-    let stranding = StrandingCheck::new(simulator.snapshot);
     let strands_nobody = |state_node: &&StateNode| {
-        let Some(reason) = stranding.keep_reason(state_node) else {
+        let Some(reason) = simulator.stranding.keep_reason(state_node) else {
             return true;
         };
         result.refused.insert(state_node.name.clone(), reason);
@@ -289,9 +287,7 @@ impl<'a> ConsolidationPass<'_, 'a> {
         }
         let mut best: Option<NodeRemoval> = None;
         for _ in 0..=RETRIES {
-            let plan = self
-                .simulator
-                .plan_among(&self.pools, &set, &BTreeSet::new());
+            let plan = self.simulator.estimate(&self.pools, &set);
             let mut blocking: BTreeSet<_> = self
                 .simulator
                 .with_unplaced_pods(&set, &plan)
@@ -303,11 +299,20 @@ impl<'a> ConsolidationPass<'_, 'a> {
                     .into_keys(),
             );
             let bought_again = self.simulator.bought_again(&set, &plan);
-            let outcome = match self.simulator.evaluate(&set, plan) {
+            let outcome = match self.simulator.evaluate(&set, plan.clone()) {
                 // The shortlist hides most spot types, so they are counted again among all offers.
                 // That simulation also tries to keep pods off crowded spot nodes.
                 Err(KeepReason::FewSpotTypes { .. } | KeepReason::SpotShares) => {
                     self.simulator.consolidate(&names(&set))
+                }
+                // The pods may do without the node that would have all replicas. Otherwise the
+                // others may go while one of their present nodes stays.
+                Err(KeepReason::GathersReplicas { .. }) if set.len() == 1 => {
+                    self.simulator.consolidate(&names(&set))
+                }
+                Err(reason @ KeepReason::GathersReplicas { .. }) => {
+                    blocking.extend(self.simulator.keeping_replicas_apart(&set, &plan));
+                    Err(reason)
                 }
                 outcome => outcome,
             };
@@ -332,21 +337,28 @@ impl<'a> ConsolidationPass<'_, 'a> {
         best
     }
 
+    /// Verifies the best removal, which the search has only estimated.
     fn finish(mut self, ranked: &[&StateNode]) -> SearchResult {
-        if let Some(found) = &mut self.result.found {
-            // The plan is made again with all offers, so that the new nodes get their alternative
-            // instance types.
-            if !found.plan.nodes.is_empty()
-                && let Ok(wider) = self.simulator.consolidate(&found.removed)
-                && wider.saving >= found.saving - found.min_saving
-            {
-                *found = wider;
+        let Some(mut found) = self.result.found.take() else {
+            return self.result;
+        };
+        let removed: BTreeSet<_> = found.removed.iter().cloned().collect();
+        found.removed = names(ranked);
+        found.removed.retain(|name| removed.contains(name));
+        // The plan is made again with all offers, so that the new nodes get their alternative
+        // instance types.
+        let wider = (!found.plan.nodes.is_empty())
+            .then(|| self.simulator.consolidate(&found.removed).ok())
+            .flatten()
+            .filter(|wider| wider.saving >= gain(&found));
+        match wider.map_or_else(|| self.simulator.confirm(found), Ok) {
+            Ok(found) => self.result.found = Some(found),
+            Err(reason) => {
+                let refused = removed.iter().map(|name| (name.clone(), reason.clone()));
+                self.result.refused.extend(refused);
+                self.cache.note_failure(removed.into_iter().collect());
+                self.result.unfinished = true;
             }
-            let removed: BTreeSet<_> = std::mem::take(&mut found.removed).into_iter().collect();
-            found.removed = names(ranked)
-                .into_iter()
-                .filter(|name| removed.contains(name))
-                .collect();
         }
         self.result
     }

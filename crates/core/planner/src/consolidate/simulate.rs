@@ -2,7 +2,7 @@
 //! whether that pays.
 //!
 //! This is the counterpart of Karpenter's `SimulateScheduling`. `savings` prices a removal, and
-//! `safeguards` has the rules that can forbid one that pays.
+//! `safeguards`, `followers` and `replicas` have the rules that can forbid one that pays.
 
 use std::cell::{Cell, OnceCell};
 use std::collections::{BTreeMap, BTreeSet};
@@ -14,6 +14,8 @@ use joiner_model::{
 };
 use rustc_hash::FxHashMap;
 
+use super::followers::StrandingCheck;
+use super::replicas::ReplicaHomes;
 use super::savings::cost_per_weight;
 use super::{ChurnPenalties, KeepReason, NodeRemoval, RemovalOptions, needs_room, without};
 use crate::capacity_mix::{CapacityMixes, capacity_mixes};
@@ -70,11 +72,14 @@ impl<'a> PoolFacts<'a> {
 /// Simulates removals of nodes from one snapshot.
 pub struct RemovalSimulator<'a> {
     pub(super) snapshot: &'a Snapshot,
-    pub(super) options: RemovalOptions,
+    pub(super) options: RemovalOptions<'a>,
     pub(super) churn_penalties: &'a ChurnPenalties,
     state_nodes: FxHashMap<&'a str, &'a StateNode>,
     pub(super) pools: FxHashMap<&'a str, PoolFacts<'a>>,
     pub(super) mixes: CapacityMixes<'a>,
+    pub(super) stranding: StrandingCheck<'a>,
+    /// This is built when it is first needed, because most passes find nothing that pays.
+    pub(super) replica_homes: OnceCell<ReplicaHomes<'a>>,
     running_pods: u64,
     /// The work that all simulations so far have taken, by which a pass knows when to stop.
     pub(super) work: Cell<u64>,
@@ -83,7 +88,7 @@ pub struct RemovalSimulator<'a> {
 impl<'a> RemovalSimulator<'a> {
     pub fn new(
         snapshot: &'a Snapshot,
-        options: RemovalOptions,
+        options: RemovalOptions<'a>,
         churn_penalties: &'a ChurnPenalties,
     ) -> Self {
         let facts = snapshot
@@ -101,6 +106,8 @@ impl<'a> RemovalSimulator<'a> {
                 .collect(),
             pools: facts.collect(),
             mixes: capacity_mixes(snapshot),
+            stranding: StrandingCheck::new(snapshot),
+            replica_homes: OnceCell::new(),
             running_pods: snapshot
                 .state_nodes
                 .iter()
@@ -113,14 +120,39 @@ impl<'a> RemovalSimulator<'a> {
     /// Simulates removing exactly these nodes, and succeeds if that saves enough.
     pub fn consolidate(&self, names: &[String]) -> Result<NodeRemoval, KeepReason> {
         let set = self.state_nodes_named(names);
+        self.check_stranding(&set)?;
         let plan = self.plan(&set, &BTreeSet::new());
-        match self.evaluate(&set, plan) {
-            // The pods may also fit on the nodes that are not crowded.
-            Err(KeepReason::SpotShares) => self
-                .evaluate(&set, self.plan(&set, &self.crowded_nodes(&set)))
-                .or(Err(KeepReason::SpotShares)),
-            outcome => outcome,
+        let reason = match self.evaluate(&set, plan.clone()) {
+            Ok(found) => return Ok(found),
+            Err(reason) => reason,
+        };
+        // The pods may also do without the nodes that stand in the way.
+        let avoided = match reason {
+            KeepReason::SpotShares => self.crowded_nodes(&set),
+            KeepReason::GathersReplicas { .. } => self.gathering_nodes(&set, &plan),
+            _ => BTreeSet::new(),
+        };
+        if avoided.is_empty() {
+            return Err(reason);
         }
+        (self.evaluate(&set, self.plan(&set, &avoided))).or(Err(reason))
+    }
+
+    /// Verifies a removal that a search has found, and judges the plan that comes of that.
+    pub(super) fn confirm(&self, found: NodeRemoval) -> Result<NodeRemoval, KeepReason> {
+        let set = self.state_nodes_named(&found.removed);
+        let after = self.after(&self.snapshot.pools, &set, &BTreeSet::new());
+        self.evaluate(&set, (self.options.verify)(&after, found.plan))
+    }
+
+    fn check_stranding(&self, set: &[&StateNode]) -> Result<(), KeepReason> {
+        let reason = set.iter().find_map(|node| self.stranding.keep_reason(node));
+        reason.map_or(Ok(()), Err)
+    }
+
+    fn check_replicas(&self, set: &[&StateNode], plan: &Plan) -> Result<(), KeepReason> {
+        let gatherings = self.gatherings(set, plan);
+        (gatherings.first()).map_or(Ok(()), |found| Err(found.keep_reason()))
     }
 
     /// Simulates removing the nodes that an earlier removal left for later. Its first step is
@@ -131,12 +163,14 @@ impl<'a> RemovalSimulator<'a> {
             return Err(KeepReason::NoSaving);
         }
         self.keep_cheaper_alternatives(&mut found)?;
+        self.check_replicas(&self.state_nodes_named(names), &found.plan)?;
         Ok(found)
     }
 
     /// Simulates removing exactly these nodes, whatever it costs.
     pub fn evacuate(&self, names: &[String]) -> Result<NodeRemoval, KeepReason> {
         let set = self.state_nodes_named(names);
+        self.check_stranding(&set)?;
         let plan = self.plan(&set, &BTreeSet::new());
         first_unplaced(&plan).map_or_else(|| Ok(self.finish(&set, plan)), Err)
     }
@@ -177,25 +211,28 @@ impl<'a> RemovalSimulator<'a> {
             .filter(|pod| needs_room(self.snapshot, pod))
     }
 
-    pub(super) fn plan(&self, set: &[&StateNode], avoided: &BTreeSet<&str>) -> Plan {
-        self.plan_among(&self.snapshot.pools, set, avoided)
+    /// Returns a verified plan for the pods of `set`, which keeps them off the `avoided` nodes.
+    fn plan(&self, set: &[&StateNode], avoided: &BTreeSet<&str>) -> Plan {
+        let after = self.after(&self.snapshot.pools, set, avoided);
+        (self.options.verify)(&after, self.pack(&after))
     }
 
-    /// Plans the pods of `set` with new nodes from `pools` only, and keeps them off the `avoided`
-    /// nodes.
-    pub(super) fn plan_among(
+    /// Returns the packer's own plan for the pods of `set`, with new nodes from `pools` only.
+    pub(super) fn estimate(&self, pools: &[PoolSupply], set: &[&StateNode]) -> Plan {
+        self.pack(&self.after(pools, set, &BTreeSet::new()))
+    }
+
+    /// Returns the cluster in which the pods of `set` are planned.
+    fn after(
         &self,
         pools: &[PoolSupply],
         set: &[&StateNode],
         avoided: &BTreeSet<&str>,
-    ) -> Plan {
+    ) -> Snapshot {
         let mut after = Snapshot {
             pools: pools.to_vec(),
             ..without(self.snapshot, &names(set))
         };
-        if after.pending.is_empty() {
-            return Plan::default();
-        }
         for state_node in after
             .state_nodes
             .iter_mut()
@@ -214,13 +251,20 @@ impl<'a> RemovalSimulator<'a> {
                     .for_each(|amount| *amount -= (*amount as f64 * headroom) as i64);
             }
         }
+        after
+    }
+
+    fn pack(&self, after: &Snapshot) -> Plan {
+        if after.pending.is_empty() {
+            return Plan::default();
+        }
         self.work.set(
             self.work.get()
                 + WORK_OF_PLAN
                 + self.running_pods
                 + WORK_OF_POD * after.pending.len() as u64,
         );
-        (self.options.pack)(&after)
+        (self.options.pack)(after)
     }
 
     /// Returns the nodes that have a pod which the plan could not place.
@@ -327,6 +371,7 @@ impl<'a> RemovalSimulator<'a> {
         self.keep_cheaper_alternatives(&mut found)?;
         self.check_spot(set, &found.plan)?;
         self.check_spot_shares(set, &found.plan)?;
+        self.check_replicas(set, &found.plan)?;
         Ok(found)
     }
 

@@ -407,6 +407,19 @@ impl OfferFilter<'_, '_, '_> {
                 format!("its {pods} is ReadWriteOncePod, and another pending pod gets it")
             };
         }
+        if group.is_for_daemon() {
+            return if self.class.rules.contains(&rule) {
+                format!(
+                    "anti-affinity with {pods} of other new nodes rules out each {key} where it \
+                     can launch"
+                )
+            } else {
+                format!(
+                    "its nodes run {pods} that anti-affinity with another pending pod keeps out \
+                     of each {key} where it can launch"
+                )
+            };
+        }
         if topology_key.domain(self.first()).is_none() {
             return format!(
                 "its nodes lack the label {key}, which the pod's spread or affinity needs"

@@ -5,7 +5,7 @@ use itertools::Itertools;
 use joiner_model::{Pod, Snapshot};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::pod_needs::PodNeeds;
+use super::new_nodes::NewNodes;
 use crate::place::{Bin, CommitmentBalances, DraftPlan};
 use crate::problem::Offer;
 
@@ -17,13 +17,15 @@ const ON_DEMAND_TYPES: usize = 8;
 const MOST_TYPES: usize = 60;
 
 /// Adds instance types to each NodeClaim, as far as the limits have room for the largest of them.
-pub fn list_alternatives(draft: &mut DraftPlan) {
+/// Returns for each node the prices of the cheapest types that it could be, if it is spot.
+pub fn list_alternatives(nodes: &mut NewNodes) -> Vec<Vec<f64>> {
+    let draft = &mut *nodes.draft;
     let problem = draft.problem;
     let offers = &problem.targets.offers;
     let settings = &problem.snapshot.settings;
     let balances = CommitmentBalances::new(problem.snapshot);
-    for position in 0..draft.nodes.len() {
-        let needs = PodNeeds::of(draft, &draft.nodes[position].contents);
+    let mut spot_prices = vec![Vec::new(); draft.nodes.len()];
+    for (position, (needs, prices)) in nodes.needs.iter().zip(&mut spot_prices).enumerate() {
         let Bin {
             target,
             prepaid,
@@ -52,16 +54,23 @@ pub fn list_alternatives(draft: &mut DraftPlan) {
         };
         // A cheaper spot type was passed over to keep the spot shares, and EC2 would prefer it.
         let lowest_cost = if own.is_spot() { own_cost } else { 0.0 };
+        let mut is_listing = true;
         for &other in &problem.claim_groups[own.claim_group] {
             let highest_cost = if options.offers.len() < wanted_types {
                 fallback_cost.max(similar_cost)
             } else {
                 similar_cost
             };
-            if options.offers.len() >= MOST_TYPES || offers[other].cost > highest_cost {
+            is_listing &= options.offers.len() < MOST_TYPES && offers[other].cost <= highest_cost;
+            let is_pricing = own.is_spot() && prices.len() < SPOT_TYPES;
+            if !is_listing && !is_pricing {
                 break;
             }
-            let wanted = needs.fits(problem, other)
+            if !needs.fits(problem, other) {
+                continue;
+            }
+            prices.extend(is_pricing.then_some(offers[other].offering.price));
+            let wanted = is_listing
                 && !options.offers.contains(&other)
                 && (lowest_cost..=highest_cost).contains(&needs.cost(problem, other))
                 && (options.min_values_relaxed || !offers[other].is_exotic() || own.is_exotic())
@@ -81,23 +90,7 @@ pub fn list_alternatives(draft: &mut DraftPlan) {
         }
         options.offers[1..].sort_unstable();
     }
-}
-
-/// Returns the prices of the cheapest types that could be a spot node.
-pub fn spot_prices(draft: &DraftPlan, bin: &Bin) -> Vec<f64> {
-    let problem = draft.problem;
-    let offers = &problem.targets.offers;
-    let own = &offers[bin.target];
-    if !own.is_spot() {
-        return Vec::new();
-    }
-    let needs = PodNeeds::of(draft, &bin.contents);
-    let group = problem.claim_groups[own.claim_group].iter();
-    group
-        .filter(|other| needs.fits(problem, **other))
-        .take(SPOT_TYPES)
-        .map(|other| offers[*other].offering.price)
-        .collect()
+    spot_prices
 }
 
 /// Works out the other zones in which a spot node may be launched.

@@ -1,5 +1,6 @@
 //! Which other offers could hold the pods of a new node, and at what cost.
 
+use itertools::Itertools;
 use joiner_model::CapacityType;
 
 use crate::place::{DraftPlan, InstanceTypeOptions};
@@ -10,21 +11,26 @@ use crate::resources::{CPU, NodeLoad};
 const PRICE_ROUNDING: f64 = 1e-9;
 
 /// What the pods of a new node need of any offer that it might move to.
-pub struct PodNeeds {
+pub struct PodNeeds<'p> {
     load: NodeLoad,
-    allowed: TargetSet,
+    /// Their intersection would take a bit for each offer and node.
+    masks: Vec<&'p TargetSet>,
 }
 
-impl PodNeeds {
-    pub fn of(draft: &DraftPlan, contents: &[(usize, u32)]) -> Self {
+impl<'p> PodNeeds<'p> {
+    pub fn of(draft: &DraftPlan<'p, '_>, contents: &[(usize, u32)]) -> Self {
+        let problem = draft.problem;
+        let masks = contents.iter().map(|(shape, _)| draft.shapes[*shape].mask);
+        let masks = masks.sorted_unstable().dedup();
         Self {
             load: draft.load(contents),
-            allowed: draft.common_targets(contents),
+            masks: masks.map(|mask| &problem.masks[mask]).collect(),
         }
     }
 
     pub fn fits(&self, problem: &SchedulingProblem, offer: usize) -> bool {
-        self.allowed.contains(offer) && problem.node_shapes.space(offer).holds(&self.load)
+        self.masks.iter().all(|mask| mask.contains(offer))
+            && problem.node_shapes.space(offer).holds(&self.load)
     }
 
     pub fn cost(&self, problem: &SchedulingProblem, offer: usize) -> f64 {
@@ -63,23 +69,6 @@ impl PodNeeds {
         problem: &SchedulingProblem,
         offer: usize,
     ) -> Option<InstanceTypeOptions> {
-        InstanceTypeOptions::meeting_min_values(problem, offer, &self.load, &self.allowed).ok()
-    }
-
-    /// Moves a node to another offer if `minValues` and the limits allow it, and returns whether
-    /// they did.
-    pub fn move_to(&self, draft: &mut DraftPlan, position: usize, offer: usize) -> bool {
-        let Some(options) = self.options(draft.problem, offer) else {
-            return false;
-        };
-        let moved = draft.remaining_limits.exchange(
-            &draft.nodes[position].options.limit_usage,
-            &options.limit_usage,
-        );
-        if moved {
-            let contents = std::mem::take(&mut draft.nodes[position].contents);
-            draft.replace_node(position, draft.node(options, contents));
-        }
-        moved
+        InstanceTypeOptions::among(problem, offer, |other| self.fits(problem, other)).ok()
     }
 }

@@ -12,7 +12,7 @@ use itertools::Itertools;
 use joiner_model::{NodePhase, Resources};
 use rustc_hash::FxHashMap;
 
-use super::offers::planned_mixes;
+use super::new_nodes::{NewNodes, planned_mixes};
 use super::pod_needs::PodNeeds;
 use crate::capacity_mix::{CapacityMix, CapacityMixes, NodeCapacity, SpotExcess};
 use crate::place::{Bin, DraftPlan};
@@ -29,7 +29,8 @@ type GroupsByZone = Vec<usize>;
 
 /// Brings each pool within its spot shares as far as its pods allow. Returns what that adds to the
 /// plan's cost, in USD an hour.
-pub fn keep_spot_shares(draft: &mut DraftPlan) -> f64 {
+pub fn keep_spot_shares(nodes: &mut NewNodes) -> f64 {
+    let draft = &*nodes.draft;
     let cost = |draft: &DraftPlan| draft.nodes.iter().map(|bin| draft.cost(bin)).sum::<f64>();
     let cost_before = cost(draft);
     // Consolidation shrinks a pool a few nodes at a time, and the first replacements would be past
@@ -47,10 +48,15 @@ pub fn keep_spot_shares(draft: &mut DraftPlan) -> f64 {
             });
             (fullness(cpu, memory, &node.capacity) / achieved).min(1.0)
         });
-        spread_pools(draft, mixes);
+        spread_pools(nodes, past_their_shares(&mixes));
     }
-    spread_pools(draft, planned_mixes(draft, |_| 1.0));
-    (cost(draft) - cost_before).max(0.0)
+    spread_pools(nodes, past_their_shares(&nodes.mixes));
+    (cost(nodes.draft) - cost_before).max(0.0)
+}
+
+fn past_their_shares<'a>(mixes: &CapacityMixes<'a>) -> CapacityMixes<'a> {
+    let past = (mixes.iter()).filter(|(_, mix)| mix.spot_excess() != SpotExcess::default());
+    past.map(|(pool, mix)| (*pool, mix.clone())).collect()
 }
 
 /// Returns the larger of the shares of a node's CPU and memory that are requested.
@@ -76,10 +82,10 @@ fn fullest_new_node(draft: &DraftPlan) -> f64 {
         .fold(f64::MIN_POSITIVE, f64::max)
 }
 
-fn spread_pools<'a>(draft: &mut DraftPlan<'_, 'a>, mut mixes: CapacityMixes<'a>) {
+fn spread_pools<'a>(nodes: &mut NewNodes<'_, '_, 'a>, mut mixes: CapacityMixes<'a>) {
+    let draft = &*nodes.draft;
     let problem = draft.problem;
     let offers = &problem.targets.offers;
-    mixes.retain(|_, mix| mix.spot_excess() != SpotExcess::default());
     if mixes.is_empty() {
         return;
     }
@@ -104,7 +110,7 @@ fn spread_pools<'a>(draft: &mut DraftPlan<'_, 'a>, mut mixes: CapacityMixes<'a>)
         let pool = &problem.snapshot.pools[pool_index].pool;
         if let Some(mix) = mixes.remove(pool.name.as_str()) {
             let mut spreader = Spreader {
-                draft,
+                new: nodes,
                 groups: &groups,
                 mix,
                 nodes: Vec::new(),
@@ -117,21 +123,21 @@ fn spread_pools<'a>(draft: &mut DraftPlan<'_, 'a>, mut mixes: CapacityMixes<'a>)
 /// A new spot node, with the offers that it could be instead.
 struct SpotNode {
     position: usize,
-    needs: PodNeeds,
     choices: Vec<usize>,
     may_split: bool,
 }
 
 /// Spreads the new spot nodes of one pool.
-struct Spreader<'d, 'p, 'a> {
-    draft: &'d mut DraftPlan<'p, 'a>,
+struct Spreader<'s, 'd, 'p, 'a> {
+    new: &'s mut NewNodes<'d, 'p, 'a>,
     /// The key is the address of the offers' pool labels.
-    groups: &'d FxHashMap<usize, GroupsByZone>,
+    groups: &'s FxHashMap<usize, GroupsByZone>,
+    /// The mix that is to be evened out, in which moves are also tried.
     mix: CapacityMix<'a>,
     nodes: Vec<SpotNode>,
 }
 
-impl<'p, 'a> Spreader<'_, 'p, 'a> {
+impl<'p, 'a> Spreader<'_, '_, 'p, 'a> {
     fn spread(&mut self, positions: Vec<usize>) {
         for position in positions {
             self.nodes.push(self.spot_node(position));
@@ -154,7 +160,7 @@ impl<'p, 'a> Spreader<'_, 'p, 'a> {
     }
 
     fn offer(&self, offer: usize) -> &'p Offer<'a> {
-        &self.draft.problem.targets.offers[offer]
+        &self.new.draft.problem.targets.offers[offer]
     }
 
     fn capacity(&self, offer: usize) -> NodeCapacity<'a> {
@@ -162,20 +168,19 @@ impl<'p, 'a> Spreader<'_, 'p, 'a> {
     }
 
     fn capacity_of(&self, node: &SpotNode) -> NodeCapacity<'a> {
-        self.capacity(self.draft.nodes[node.position].target)
+        self.capacity(self.new.draft.nodes[node.position].target)
     }
 
     fn spot_node(&self, position: usize) -> SpotNode {
-        let bin = &self.draft.nodes[position];
-        let needs = PodNeeds::of(self.draft, &bin.contents);
+        let bin = &self.new.draft.nodes[position];
         let is_pinned = |(shape, _): &(usize, u32)| {
-            self.draft.problem.hostname_rules[self.draft.shapes[*shape].hostname_rules].pinned
+            self.new.draft.problem.hostname_rules[self.new.draft.shapes[*shape].hostname_rules]
+                .pinned
         };
         let pods: u32 = bin.contents.iter().map(|(_, count)| count).sum();
         SpotNode {
             position,
-            choices: self.choices(&needs, bin.target),
-            needs,
+            choices: self.choices(&self.new.needs[position], bin.target),
             may_split: pods > 1 && !bin.contents.iter().any(is_pinned),
         }
     }
@@ -183,7 +188,7 @@ impl<'p, 'a> Spreader<'_, 'p, 'a> {
     /// Returns the cheapest spot offers of each zone that hold the pods. None costs more than
     /// on-demand would, since that would buy safety for less.
     fn choices(&self, needs: &PodNeeds, planned: usize) -> Vec<usize> {
-        let problem = self.draft.problem;
+        let problem = self.new.draft.problem;
         let own = self.offer(planned);
         let highest_cost = needs.on_demand_cost(problem, planned);
         let groups = self.groups.get(&Rc::as_ptr(&own.pool_labels).addr());
@@ -225,14 +230,13 @@ impl<'p, 'a> Spreader<'_, 'p, 'a> {
     }
 
     fn move_nodes(&mut self) {
-        let problem = self.draft.problem;
+        let problem = self.new.draft.problem;
         let mut moves = Vec::new();
         for (number, node) in self.nodes.iter().enumerate() {
-            let cost = node
-                .needs
-                .cost(problem, self.draft.nodes[node.position].target);
+            let needs = &self.new.needs[node.position];
+            let cost = needs.cost(problem, self.new.draft.nodes[node.position].target);
             let cpu = self.capacity_of(node).cpu.max(1) as f64;
-            let extra = |offer: usize| (node.needs.cost(problem, offer) - cost) / cpu;
+            let extra = |offer: usize| (needs.cost(problem, offer) - cost) / cpu;
             moves.extend(
                 node.choices
                     .iter()
@@ -246,7 +250,7 @@ impl<'p, 'a> Spreader<'_, 'p, 'a> {
         for zones_only in [true, false, false] {
             for &(_, number, to) in &moves {
                 let position = self.nodes[number].position;
-                let from = self.draft.nodes[position].target;
+                let from = self.new.draft.nodes[position].target;
                 if (zones_only && excess.in_zones == 0) || excess == SpotExcess::default() {
                     break;
                 }
@@ -255,7 +259,7 @@ impl<'p, 'a> Spreader<'_, 'p, 'a> {
                     continue;
                 }
                 let after = self.excess_with(from, &[to]);
-                if after < excess && self.nodes[number].needs.move_to(self.draft, position, to) {
+                if after < excess && self.new.move_to(position, to) {
                     self.replace(&[from], &[to]);
                     excess = after;
                 }
@@ -266,11 +270,13 @@ impl<'p, 'a> Spreader<'_, 'p, 'a> {
     /// Replaces a node by the cheapest two that each hold half of its pods and lessen the excess.
     /// Returns whether there are such nodes.
     fn split(&mut self, number: usize) -> bool {
-        let problem = self.draft.problem;
+        let problem = self.new.draft.problem;
         let position = self.nodes[number].position;
-        let from = self.draft.nodes[position].target;
-        let halves = halve(&self.draft.nodes[position].contents);
-        let [first, second] = halves.each_ref().map(|half| PodNeeds::of(self.draft, half));
+        let from = self.new.draft.nodes[position].target;
+        let halves = halve(&self.new.draft.nodes[position].contents);
+        let [first, second] = halves
+            .each_ref()
+            .map(|half| PodNeeds::of(self.new.draft, half));
         let cost = |(a, b): &(usize, usize)| first.cost(problem, *a) + second.cost(problem, *b);
         let pairs = (self.choices(&first, from).into_iter())
             .cartesian_product(self.choices(&second, from))
@@ -286,22 +292,26 @@ impl<'p, 'a> Spreader<'_, 'p, 'a> {
             else {
                 continue;
             };
-            let mut limits = self.draft.remaining_limits.clone();
+            let mut limits = self.new.draft.remaining_limits.clone();
             if !limits.exchange(
-                &self.draft.nodes[position].options.limit_usage,
+                &self.new.draft.nodes[position].options.limit_usage,
                 &one.limit_usage,
             ) || !limits.affords(&other.limit_usage)
             {
                 continue;
             }
             limits.spend(&other.limit_usage);
-            self.draft.remaining_limits = limits;
+            self.new.draft.remaining_limits = limits;
             let [kept, moved] = halves;
-            self.draft.nodes[position] = self.draft.node(one, kept);
-            self.draft.nodes.push(self.draft.node(other, moved));
+            let [kept, moved] = [
+                self.new.draft.node(one, kept),
+                self.new.draft.node(other, moved),
+            ];
+            self.new.split(position, [(kept, first), (moved, second)]);
             self.replace(&[from], &[a, b]);
             self.nodes[number] = self.spot_node(position);
-            self.nodes.push(self.spot_node(self.draft.nodes.len() - 1));
+            self.nodes
+                .push(self.spot_node(self.new.draft.nodes.len() - 1));
             return true;
         }
         false

@@ -16,6 +16,7 @@ use joiner_model::Pod;
 use self::exchange::Exchange;
 use self::layout::Layout;
 use self::replicas::{Crowding, ReplicaCounts};
+use super::new_nodes::NewNodes;
 use crate::place::{Bin, DraftPlan};
 
 /// For each bin and each shape of its contents, the indices of the pending pods.
@@ -36,14 +37,14 @@ const OVERDRAFT: u64 = 8;
 const SEARCHES: [(u32, bool); 4] = [(1, true), (1, false), (2, false), (3, false)];
 
 /// Returns the actual pods of each bin, in the order of [`DraftPlan::bins`].
-pub fn distribute(draft: &mut DraftPlan) -> Vec<Vec<Arc<Pod>>> {
-    let pending = &draft.problem.snapshot.pending;
-    let pods = interleave(draft);
+pub fn distribute(nodes: &mut NewNodes) -> Vec<Vec<Arc<Pod>>> {
+    let pending = &nodes.draft.problem.snapshot.pending;
+    let pods = interleave(nodes.draft);
     let in_order = |pods: Vec<usize>| {
         let pods = pods.into_iter().sorted_unstable();
         pods.map(|pod| Arc::clone(&pending[pod])).collect()
     };
-    part_replicas(draft, pods)
+    part_replicas(nodes, pods)
         .into_iter()
         .map(in_order)
         .collect()
@@ -72,7 +73,8 @@ fn interleave(draft: &DraftPlan) -> PodsByShape {
 }
 
 /// Parts replicas, the most crowded first, and returns the pending pods of each bin.
-fn part_replicas(draft: &mut DraftPlan, pods: PodsByShape) -> Vec<Vec<usize>> {
+fn part_replicas(nodes: &mut NewNodes, pods: PodsByShape) -> Vec<Vec<usize>> {
+    let draft = &mut *nodes.draft;
     let replicas = ReplicaCounts::new(draft, &pods);
     if replicas.crowds(Crowding::Eighth).is_empty() {
         return pods.into_iter().map(|shapes| shapes.concat()).collect();
@@ -87,7 +89,13 @@ fn part_replicas(draft: &mut DraftPlan, pods: PodsByShape) -> Vec<Vec<usize>> {
         spreader.effort = fixed + per_pod * pending;
         spreader.part_all(crowding);
     }
-    spreader.layout.into_pods()
+    let changed = std::mem::take(&mut spreader.layout.changed);
+    let pods = spreader.layout.into_pods();
+    let existing = nodes.draft.state_nodes.len();
+    for position in changed.ones().filter_map(|bin| bin.checked_sub(existing)) {
+        nodes.update_needs(position);
+    }
+    pods
 }
 
 struct Spreader<'l, 'p, 'a> {

@@ -27,6 +27,17 @@ impl InstanceTypeOptions {
         load: &NodeLoad,
         allowed: &TargetSet,
     ) -> Result<Self, &'a Requirement> {
+        Self::among(problem, offer, |other| {
+            allowed.contains(other) && problem.node_shapes.space(other).holds(load)
+        })
+    }
+
+    /// Does what [`Self::meeting_min_values`] does, with the offers that `fits` accepts.
+    pub fn among<'a>(
+        problem: &SchedulingProblem<'a>,
+        offer: usize,
+        fits: impl Fn(usize) -> bool,
+    ) -> Result<Self, &'a Requirement> {
         let offers = &problem.targets.offers;
         let own = &offers[offer];
         let mut listed = vec![offer];
@@ -46,10 +57,8 @@ impl InstanceTypeOptions {
                 .iter()
                 .filter_map(|listed| offers[*listed].label(&rule.key))
                 .collect();
-            let mut others =
-                (problem.claim_groups[own.claim_group].iter().copied()).filter(|other| {
-                    allowed.contains(*other) && problem.node_shapes.space(*other).holds(load)
-                });
+            let mut others = (problem.claim_groups[own.claim_group].iter().copied())
+                .filter(|other| fits(*other));
             while values.len() < wanted {
                 let other = others.next().ok_or(rule)?;
                 if offers[other]

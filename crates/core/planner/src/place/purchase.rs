@@ -7,7 +7,6 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use itertools::Itertools;
-use joiner_model::CapacityType;
 
 use super::bundle_packing::WaitingBundles;
 use super::commitments::CommitmentBalances;
@@ -40,7 +39,7 @@ pub fn buy(draft: &mut DraftPlan, bundles: &mut WaitingBundles) {
     }
     let has_spot = offers
         .iter()
-        .any(|offer| offer.offering.capacity_type == CapacityType::Spot);
+        .any(|offer| offer.is_useful && offer.is_spot());
     let mut balances = CommitmentBalances::new(problem.snapshot);
     let pay = |balances: &mut CommitmentBalances, node: &Bin| {
         let offer = &offers[node.target];
@@ -112,7 +111,10 @@ impl Buyer<'_, '_, '_> {
         let problem = self.draft.problem;
         let offers_of = |pool: &usize| {
             let own = problem.targets.offers_of_pool[*pool].iter().copied();
-            own.filter(move |offer| includes(&problem.targets.offers[*offer]))
+            own.filter(move |offer| {
+                let offer = &problem.targets.offers[*offer];
+                offer.is_useful && includes(offer)
+            })
         };
         let pools = pools.iter().copied();
         let pools = pools

@@ -16,6 +16,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
+use fixedbitset::FixedBitSet;
 use itertools::Itertools;
 use joiner_model::{
     DeviceRequest, Mount, Pod, PodResourceClaim, PodSpec, Requirement, Selector, Sharing, Snapshot,
@@ -109,6 +110,8 @@ pub struct PendingClaims<'a> {
     /// why no node at all can help the pod.
     pub by_pod: FxHashMap<usize, Result<ClaimNeeds<'a>, String>>,
     pub counters: Vec<Counter<'a>>,
+    /// Some shared disk has several leaders.
+    pub overcounts_disks: bool,
 }
 
 /// A pending pod with its claims looked up.
@@ -195,7 +198,8 @@ fn holders<'a>(snapshot: &'a Snapshot, nodes: &Nodes<'a>) -> Holders<'a> {
 }
 
 impl<'a> PendingClaims<'a> {
-    pub fn new(snapshot: &'a Snapshot) -> Self {
+    /// With `leaders`, each shared claim has just one, and the pods with those indices come first.
+    pub fn new(snapshot: &'a Snapshot, leaders: Option<&FixedBitSet>) -> Self {
         let mut pending = Self::default();
         let nodes = Nodes::new(snapshot);
         let holders = holders(snapshot, &nodes);
@@ -209,11 +213,15 @@ impl<'a> PendingClaims<'a> {
             }
         }
         // The first pod gets what is scarce. A rollout that mends a pod leaves the old one pending.
-        claimants.sort_by_key(|it| Reverse((it.pod.spec.priority, it.pod.created)));
+        claimants.sort_by_key(|it| {
+            let leads = leaders.is_some_and(|leaders| leaders.contains(it.index));
+            Reverse((leads, it.pod.spec.priority, it.pod.created))
+        });
         let mut resolver = Resolver {
             users: claimants.iter().flat_map(|it| shared_by(it.pod)).counts(),
             holders,
             leaders: FxHashSet::default(),
+            leads_by_kind: leaders.is_none(),
             reaches: Reaches::default(),
             free_volumes: FreeVolumes::new(snapshot, &nodes, &claimants),
             capacities: Capacities::new(snapshot, &nodes),
@@ -223,6 +231,7 @@ impl<'a> PendingClaims<'a> {
             let needs = resolver.needs_of(claimant);
             pending.by_pod.insert(claimant.index, Ok(needs));
         }
+        pending.overcounts_disks = !resolver.leaders.iter().map(|(it, _)| it).all_unique();
         resolver.free_volumes.add_counters(&mut pending);
         (resolver.devices).part_from_plugin_pods(&mut resolver.reaches, &mut pending);
         pending
@@ -247,6 +256,7 @@ struct Resolver<'n, 'a> {
     holders: Holders<'a>,
     /// The things that have a leader, with the kind of pod that it leads if each has its own.
     leaders: FxHashSet<(Shared<'a>, Option<PodKind<'a>>)>,
+    leads_by_kind: bool,
     reaches: Reaches<'a>,
     free_volumes: FreeVolumes<'n, 'a>,
     capacities: Capacities<'n, 'a>,
@@ -325,7 +335,8 @@ impl<'a> Resolver<'_, 'a> {
             Sharing::OneNode => {
                 // With a leader for each kind of pod, one that fits nowhere holds up no other. That
                 // counts an attachment too often, and would also take too many free volumes.
-                let spec = (!mount.needs_free_volume()).then_some(Arc::as_ptr(&pod.spec));
+                let spec = (self.leads_by_kind && !mount.needs_free_volume())
+                    .then_some(Arc::as_ptr(&pod.spec));
                 if !self.keep_on_one_node(shared, spec, needs) {
                     return;
                 }

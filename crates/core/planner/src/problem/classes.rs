@@ -150,7 +150,9 @@ impl<'b, 'a> ClassBuilder<'b, 'a> {
         preempting: TargetSet,
     ) -> Self {
         let open = targets.filter(|target| match targets.offers.get(target) {
-            Some(offer) => offer.available && node_shapes.viable.contains(target),
+            Some(offer) => {
+                offer.available && offer.is_useful && node_shapes.viable.contains(target)
+            }
             None => targets.state_nodes[target - targets.offers.len()]
                 .state
                 .takes_pods(),

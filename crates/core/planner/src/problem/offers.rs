@@ -10,6 +10,7 @@ use joiner_model::{
 
 use super::open_labels::RequestedLabels;
 use super::placeholders::offer_kinds;
+use super::useful_types::{SmallTypes, UsefulTypes};
 use crate::intern::Numbering;
 
 /// This is added to the cost of each node so that, at equal cost, the plan with fewer nodes wins.
@@ -43,6 +44,8 @@ pub struct Offer<'a> {
     pub cost: f64,
     /// This is false if the offering is marked unavailable or its pool cannot launch.
     pub available: bool,
+    /// This is false if its type is known to be too small for every pending pod.
+    pub is_useful: bool,
     /// Its pods take the room of placeholder DaemonSets.
     pub preempts: bool,
 }
@@ -174,12 +177,13 @@ pub fn takes_new_pods(supply: &PoolSupply) -> bool {
 
 /// Lists the offers of all pools, cheapest first.
 ///
-/// Instance types that `is_of_use` rejects are skipped once the pool has an offer, which is enough
-/// to show that the pool can launch something.
+/// Small types are left out only once the pool has an offer, which is enough to show that the pool
+/// can launch something.
 pub fn offers<'a>(
     snapshot: &'a Snapshot,
     requested_labels: &RequestedLabels,
-    is_of_use: impl Fn(usize, &InstanceType) -> bool,
+    useful: Option<&UsefulTypes>,
+    small_types: SmallTypes,
 ) -> Vec<Offer<'a>> {
     let mut offers = Vec::new();
     let mut claim_groups = Numbering::default();
@@ -224,7 +228,8 @@ pub fn offers<'a>(
                     .all(|rule| rule.accepts(offering_label(offering, &rule.key)))
             };
             for instance_type in supply.types.iter() {
-                if (offers.len() > before && !is_of_use(pool_index, instance_type))
+                let is_useful = useful.is_none_or(|it| it.includes(pool_index, instance_type));
+                if (!is_useful && small_types == SmallTypes::LeftOut && offers.len() > before)
                     || !allows_type(instance_type)
                     // Few burstable types are sold with dedicated tenancy.
                     || (is_dedicated && instance_type.burst.is_some())
@@ -236,6 +241,7 @@ pub fn offers<'a>(
                     let claim_group = (
                         pool_index,
                         labels_index,
+                        is_useful,
                         &offering.zone,
                         offering.capacity_type,
                         reservation,
@@ -252,6 +258,7 @@ pub fn offers<'a>(
                         claim_group: claim_groups.intern(claim_group),
                         cost: offering.price.max(0.0) + pool.settings.node_cost + tie_break,
                         available: supply.blocked.is_none() && !is_unavailable,
+                        is_useful,
                         preempts,
                     });
                 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use joiner_model::{Owner, Pod, PodSpec, Snapshot};
+use joiner_model::{Kind, Owner, Pod, PodSpec, Snapshot};
 use rustc_hash::FxHashMap;
 
 use super::claims::ClaimNeeds;
@@ -20,13 +20,21 @@ pub struct ReplicaGroup<'a> {
     pub pods: Vec<usize>,
 }
 
-/// Returns a key that is equal for the pods of one workload. A pod without an owner is a workload
-/// of its own, named after the pod.
-pub fn workload_of(pod: &Pod) -> (&str, Result<&Owner, &str>) {
+/// A namespace and an owner. A pod without an owner is a workload of its own, named after the pod.
+pub type Workload<'a> = (&'a str, Result<&'a Owner, &'a str>);
+
+pub fn workload_of(pod: &Pod) -> Workload<'_> {
     (
         &pod.namespace,
         pod.owner.as_deref().ok_or(pod.name.as_str()),
     )
+}
+
+/// Returns whether the pod is one of several that serve in each other's stead. The pods of a Job
+/// are not, and finish sooner with a node if they share it.
+pub fn is_replica(pod: &Pod) -> bool {
+    let kind = pod.owner.as_ref().map(|owner| owner.kind.as_str());
+    kind.is_some_and(|kind| !["Job", "CronJob", Kind::CapacityBuffer.as_str()].contains(&kind))
 }
 
 pub fn replica_groups<'a>(

@@ -68,6 +68,8 @@ struct SpreadScope<'a> {
 pub struct Topology<'a> {
     pub groups: Numbering<TopologyGroup<'a>>,
     pub topology_keys: Vec<TopologyKey<'a>>,
+    /// For the group of an affinity, the [`TopologyGroup::Daemon`] that satisfies it too.
+    pub satisfying_daemons: FxHashMap<usize, usize>,
     /// The groups that some [`TopologyGroup::Exempt`] belongs to.
     wide_groups: FixedBitSet,
     key_numbers: Numbering<(&'a str, TargetSet)>,
@@ -295,24 +297,44 @@ impl<'a> Topology<'a> {
         scope: SpreadScope<'a>,
         counted: impl FnOnce() -> TargetSet,
     ) -> usize {
-        *self.key_by_scope.entry((key, scope)).or_insert_with(|| {
-            let counted = &counted() & &targets.labelled(key);
-            let number = self.key_numbers.intern((key, counted.clone()));
-            if number == self.topology_keys.len() {
-                let column = targets.column(key);
-                let domains: FixedBitSet = counted
-                    .ones()
-                    .filter_map(|target| column.of_target[target])
-                    .collect();
-                self.topology_keys.push(TopologyKey {
-                    key,
-                    column,
-                    counted,
-                    domains: domains.ones().collect(),
-                });
-            }
-            number
-        })
+        let scoped = (key, scope);
+        if let Some(number) = self.key_by_scope.get(&scoped) {
+            return *number;
+        }
+        let counted = &counted() & &targets.labelled(key);
+        let number = self.counting_key(key, targets.column(key), counted);
+        self.key_by_scope.insert(scoped, number);
+        number
+    }
+
+    /// Returns the number of the topology key that counts these targets.
+    fn counting_key(&mut self, key: &'a str, column: Rc<LabelColumn>, counted: TargetSet) -> usize {
+        let number = self.key_numbers.intern((key, counted.clone()));
+        if number == self.topology_keys.len() {
+            let domains: FixedBitSet = counted
+                .ones()
+                .filter_map(|target| column.of_target[target])
+                .collect();
+            self.topology_keys.push(TopologyKey {
+                key,
+                column,
+                counted,
+                domains: domains.ones().collect(),
+            });
+        }
+        number
+    }
+
+    /// Returns the group that stands for the DaemonSet pods which are to come to `targets`, unless
+    /// none of those has the topology key.
+    pub fn daemon_group(&mut self, topology_key: usize, targets: TargetSet) -> Option<usize> {
+        let whole = &self.topology_keys[topology_key];
+        let counted = &whole.counted & &targets;
+        if counted.is_clear() {
+            return None;
+        }
+        let topology_key = self.counting_key(whole.key, Rc::clone(&whole.column), counted);
+        Some(self.groups.intern(TopologyGroup::Daemon { topology_key }))
     }
 
     pub fn is_on_hostname(&self, group: usize) -> bool {

@@ -133,6 +133,9 @@ pub enum TopologyGroup<'a> {
         shared: Shared<'a>,
         topology_key: Option<usize>,
     },
+    /// The pending pods on nodes that are to get certain DaemonSet pods, for which they stand. The
+    /// topology key counts only those nodes.
+    Daemon { topology_key: usize },
 }
 
 impl<'a> TopologyGroup<'a> {
@@ -149,6 +152,7 @@ impl<'a> TopologyGroup<'a> {
             Self::Pods { topology_key, .. } | Self::Exempt { topology_key, .. } => *topology_key,
             Self::Port { .. } => None,
             Self::Claim { topology_key, .. } => *topology_key,
+            Self::Daemon { topology_key } => Some(*topology_key),
         }
     }
 
@@ -171,11 +175,16 @@ impl<'a> TopologyGroup<'a> {
             Self::Exempt { query, .. } => query.selector.iter().join(" and "),
             Self::Port { protocol, port, .. } => format!("host port {port}/{protocol}"),
             Self::Claim { shared, .. } => shared.to_string(),
+            Self::Daemon { .. } => "a DaemonSet".to_owned(),
         }
     }
 
     pub fn is_for_claim(&self) -> bool {
         matches!(self, Self::Claim { .. })
+    }
+
+    pub fn is_for_daemon(&self) -> bool {
+        matches!(self, Self::Daemon { .. })
     }
 
     pub fn is_for_spread(&self) -> bool {
@@ -240,7 +249,9 @@ impl<'g, 'a> TopologyGroupIndex<'g, 'a> {
             match group {
                 TopologyGroup::Pods { queries, .. } => index.file_matching(number, queries),
                 TopologyGroup::Exempt { query, .. } => index.file_exempt(number, query),
-                TopologyGroup::Port { .. } | TopologyGroup::Claim { .. } => {}
+                TopologyGroup::Port { .. }
+                | TopologyGroup::Claim { .. }
+                | TopologyGroup::Daemon { .. } => {}
             }
         }
         index
@@ -295,7 +306,9 @@ impl<'g, 'a> TopologyGroupIndex<'g, 'a> {
             TopologyGroup::Exempt { wide, query, .. } => {
                 self.contains(*wide, namespace, labels) && !query.matches(namespace, labels)
             }
-            TopologyGroup::Port { .. } | TopologyGroup::Claim { .. } => false,
+            TopologyGroup::Port { .. }
+            | TopologyGroup::Claim { .. }
+            | TopologyGroup::Daemon { .. } => false,
         }
     }
 

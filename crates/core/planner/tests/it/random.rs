@@ -252,7 +252,11 @@ impl Generator {
 fn for_each_cluster(mut test: impl FnMut(u64, &Snapshot) -> Plan) {
     for seed in seeds() {
         let mut generator = Generator(Rng::with_seed(seed));
-        let empty = with_claims(seed, generator.cluster());
+        let mut empty = with_claims(seed, generator.cluster());
+        // In the pods' own namespace, the agent is matched by their selectors with `NotIn`.
+        if seed % 4 == 3 {
+            empty.daemon_sets[0].namespace = "default".into();
+        }
         let mut running = carried_out(&empty, &test(seed, &empty), NodePhase::Booting);
         for state_node in running.state_nodes.iter_mut().map(Arc::make_mut) {
             state_node.state = generator.pick(&[

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use joiner_model::*;
-use joiner_planner::consolidate::{ChurnPenalties, RemovalOptions, RemovalSimulator};
+use joiner_planner::consolidate::{
+    ChurnPenalties, KeepReason, RemovalOptions, RemovalSimulator, SearchCache, consolidate,
+};
 
 use crate::support::*;
 
@@ -107,6 +109,54 @@ fn consolidation_keeps_a_replica_away_from_those_that_stay() {
     let simulator = RemovalSimulator::new(&cluster, RemovalOptions::default(), &penalties);
     let removal = simulator.consolidate(&[removed]).unwrap();
     assert_eq!(removal.plan.placements[0].state_node, roomy);
+}
+
+/// Returns three nodes. The first two have a replica each, and the third has no room.
+fn two_replicas_beside_a_full_node(kind: &str) -> Snapshot {
+    let mut cluster = three_roomy_nodes();
+    let web = owned_by(kind, replicas(2, app("web", 500, 0)));
+    let pods = [&web[0], &web[1], &replicas(1, app("full", 7800, 0))[0]];
+    for (node, pod) in cluster.state_nodes.iter_mut().zip(pods) {
+        Arc::make_mut(node).pods = vec![pod.clone()];
+    }
+    cluster
+}
+
+#[test]
+fn consolidation_buys_a_small_node_rather_than_gather_replicas() {
+    let nodes_bought = |cluster: &Snapshot| {
+        let penalties = ChurnPenalties::default();
+        let simulator = RemovalSimulator::new(cluster, RemovalOptions::default(), &penalties);
+        let removal = simulator.consolidate(&[cluster.state_nodes[0].name.clone()]);
+        removal.map(|removal| removal.plan.nodes.len())
+    };
+    let mut cluster = two_replicas_beside_a_full_node("ReplicaSet");
+    assert_eq!(nodes_bought(&cluster), Ok(1));
+    assert_eq!(nodes_bought(&two_replicas_beside_a_full_node("Job")), Ok(0));
+
+    cluster.pools[0].blocked = Some("it is not ready".into());
+    let pod = "default/web-0".to_owned();
+    assert_eq!(
+        nodes_bought(&cluster),
+        Err(KeepReason::GathersReplicas { pod })
+    );
+
+    // Now only one node would be left that the replicas may run on.
+    let taints = vec![Taint::new("team", Effect::NoSchedule)];
+    Arc::make_mut(&mut cluster.state_nodes[2]).taints = taints;
+    assert_eq!(nodes_bought(&cluster), Ok(0));
+}
+
+#[test]
+fn a_search_merges_no_nodes_that_keep_replicas_apart() {
+    let cluster = two_replicas_beside_a_full_node("ReplicaSet");
+    let names = Vec::from_iter(cluster.state_nodes[..2].iter().map(|it| it.name.clone()));
+    let penalties = ChurnPenalties::default();
+    let simulator = RemovalSimulator::new(&cluster, RemovalOptions::default(), &penalties);
+    let budgets = [("default".to_owned(), 2)].into();
+    let result = consolidate(&simulator, &names, &budgets, &mut SearchCache::default());
+    let found = result.found.expect("a smaller node saves money");
+    assert_eq!((found.removed.len(), found.plan.nodes.len()), (1, 1));
 }
 
 #[test]

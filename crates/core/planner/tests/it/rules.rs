@@ -1,6 +1,7 @@
 //! Scheduling rules: a plan is legal, places every pod that can be placed, and honours preferences.
 
 mod corners;
+mod future_daemons;
 mod rearranging;
 
 use std::sync::Arc;

@@ -256,6 +256,20 @@ fn pods_that_share_a_disk_get_one_node_and_one_attachment() {
 }
 
 #[test]
+fn a_disk_that_several_workloads_share_takes_one_attachment() {
+    let mut cluster = Cluster::new(&["m5"]);
+    for instance_type in Arc::make_mut(&mut cluster.0.pools[0].types) {
+        instance_type.volume_limits = [(keys::EBS_DRIVER.into(), 1)].into();
+    }
+    cluster.bound("data", ReadWriteOnce);
+    let huge = replicas(1, app("huge", 900_000, 64));
+    let pods = [huge, small("web", 2), small("job", 1), small("cron", 1)];
+    cluster.0.pending = mounting(pods.concat(), "data");
+    let plan = plan(&cluster.0);
+    assert_eq!((left(&plan).0, plan.nodes[0].pods.len()), (1, 4));
+}
+
+#[test]
 fn a_replica_that_cannot_run_does_not_keep_the_others_from_their_shared_disk() {
     for stranded in 0..3 {
         let mut cluster = Cluster::new(&["m5"]);

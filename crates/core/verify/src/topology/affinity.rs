@@ -132,10 +132,12 @@ impl<'c, 'a> AffinityGroup<'c, 'a> {
         index: &PodIndex<'a>,
         bound_first: &mut FxHashSet<usize>,
     ) -> Option<GroupOnNode> {
-        let in_a_domain = |entry| {
-            self.terms
-                .iter()
-                .any(|term| index.domain(entry, &term.topology_key).is_some())
+        // A DaemonSet's future pod is sure to come first only on its own node.
+        let in_a_domain = |entry: &PodsOnNode| {
+            self.terms.iter().any(|term| {
+                (entry.pod.is_some() || term.topology_key == keys::HOSTNAME)
+                    && index.domain(entry, &term.topology_key).is_some()
+            })
         };
         let earlier = |(id, entry): (usize, &'_ PodsOnNode)| {
             bound_first.contains(&id) || entry.presence != Presence::Planned

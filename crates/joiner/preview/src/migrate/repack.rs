@@ -12,8 +12,8 @@ use joiner_model::{
     NodePhase, Object, PlannedNode, SignedDuration, Snapshot, StateNode, Timestamp,
 };
 use joiner_planner::consolidate::{
-    ChurnPenalties, NodeRemoval, RemovalBudgets, RemovalOptions, RemovalSimulator, SearchCache,
-    consolidate, remove_empty, reserve_for_pending,
+    ChurnPenalties, NodeRemoval, RemovalBudgets, RemovalSimulator, SearchCache, consolidate,
+    remove_empty, reserve_for_pending,
 };
 use serde::Serialize;
 
@@ -89,7 +89,7 @@ pub(super) fn estimate(index: &Index, now: Timestamp) -> Option<RepackEstimate> 
         .fold(0.0, |sum, price| sum + price);
     snapshot.pending.retain(|pod| !pod.spec.gated);
     snapshot.pending.extend(buffer_pods(index));
-    reserve_for_pending(&mut snapshot, RemovalOptions::default());
+    reserve_for_pending(&mut snapshot, VerifiedPlan::for_removals());
 
     let budgets: RemovalBudgets = index
         .pools()

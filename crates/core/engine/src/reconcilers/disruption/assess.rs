@@ -3,9 +3,7 @@
 use std::sync::Arc;
 
 use joiner_model::{DisruptionReason, NodeClaim, Plan, Snapshot, Timestamp};
-use joiner_planner::consolidate::{
-    ChurnPenalties, KeepReason, NodeRemoval, RemovalOptions, RemovalSimulator,
-};
+use joiner_planner::consolidate::{ChurnPenalties, KeepReason, NodeRemoval, RemovalSimulator};
 
 use super::blockers::Blocker;
 use super::drift::{Drift, ReplacementCause};
@@ -51,7 +49,7 @@ pub fn assess(index: &Index, now: Timestamp, claim: &Arc<NodeClaim>) -> Option<A
     let evaluation = evaluator.evaluate(claim)?;
     let mut snapshot = index.snapshot();
     snapshot.pending.extend(buffer_pods(index));
-    let awaited = settle(&mut snapshot, RemovalOptions::default());
+    let awaited = settle(&mut snapshot, VerifiedPlan::for_removals());
     let churn_penalties = ChurnPenalties::new();
     let simulator =
         RemovalSimulator::new(&snapshot, VerifiedPlan::for_removals(), &churn_penalties);

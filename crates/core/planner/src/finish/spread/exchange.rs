@@ -151,6 +151,7 @@ impl<'e, 'l, 'p, 'a> Exchange<'e, 'l, 'p, 'a> {
         if done {
             for bin in self.bins {
                 layout.stacks[bin].retain(|stack| !stack.units.is_empty());
+                layout.changed.grow_and_insert(bin);
             }
         }
         done

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use fixedbitset::FixedBitSet;
 use itertools::Itertools;
 
 use super::PodsByShape;
@@ -41,6 +42,8 @@ pub struct Layout<'l, 'p, 'a> {
     pub stacks: Vec<Vec<Stack>>,
     /// The bins that have room for a pod, or pods to give for it.
     pub destinations: Vec<usize>,
+    /// The bins that have exchanged pods.
+    pub changed: FixedBitSet,
 }
 
 impl<'l, 'p, 'a> Layout<'l, 'p, 'a> {
@@ -105,6 +108,7 @@ impl<'l, 'p, 'a> Layout<'l, 'p, 'a> {
             pods: all,
             stacks,
             destinations,
+            changed: FixedBitSet::new(),
         }
     }
 

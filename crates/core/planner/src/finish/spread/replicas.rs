@@ -1,13 +1,13 @@
 //! Counts the replicas of each workload on each node and in each zone, running and planned alike.
 
 use itertools::Itertools;
-use joiner_model::{Kind, Pod, keys};
+use joiner_model::keys;
 use rustc_hash::FxHashMap;
 
 use super::PodsByShape;
 use crate::intern::Numbering;
 use crate::place::DraftPlan;
-use crate::problem::workload_of;
+use crate::problem::{is_replica, workload_of};
 
 /// How much of a workload one node must hold for its replicas there to be a crowd.
 #[derive(Debug, Clone, Copy)]
@@ -29,13 +29,6 @@ impl Crowding {
         };
         most.max(1)
     }
-}
-
-/// Returns whether the pod is one of several that serve in each other's stead. The pods of a Job
-/// are not, and finish sooner with a node if they share it.
-fn is_replica(pod: &Pod) -> bool {
-    let kind = pod.owner.as_ref().map(|owner| owner.kind.as_str());
-    kind.is_some_and(|kind| !["Job", "CronJob", Kind::CapacityBuffer.as_str()].contains(&kind))
 }
 
 /// Where the replicas of the workloads with pending pods are. Nodes are given by their bins' numbers.

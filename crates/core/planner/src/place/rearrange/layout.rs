@@ -115,11 +115,15 @@ impl<'p, 'a> Places<'p, 'a> {
     pub fn hopeful_pods(&self) -> Vec<Choice> {
         let problem = self.draft.problem;
         let can_be_met = |rule: TopologyRule| {
-            rule.kind != RuleKind::AntiAffinity
-                && problem
+            let has_member = |group| {
+                problem
                     .classes
                     .iter()
-                    .any(|it| it.member_of.contains(&rule.group))
+                    .any(|it| it.member_of.contains(group))
+            };
+            let daemons = problem.topology.satisfying_daemons.get(&rule.group);
+            rule.kind != RuleKind::AntiAffinity
+                && (has_member(&rule.group) || daemons.is_some_and(has_member))
         };
         let mut choices = Vec::new();
         for (replica_group, group) in problem.replica_groups.iter().enumerate() {

@@ -53,6 +53,27 @@ fn a_leader_is_not_evicted_while_it_could_land_where_its_followers_cannot() {
 }
 
 #[test]
+fn a_drifted_leader_waits_until_it_cannot_land_where_its_followers_cannot() {
+    let mut sim = Sim::selling(&["c6a"], 1);
+    sim.apply(small_pool().never_consolidate());
+    sim.apply(pool("other").types(&["c6a.large"]).never_consolidate());
+    let node = add_nodes(&mut sim, "default", "c6a.2xlarge", 1);
+    cache_and_web(&mut sim, &node);
+    let tight = add_nodes(&mut sim, "other", "c6a.large", 1);
+    place(&mut sim, deployment("fixed", 1).cpu("1500m"), &tight);
+    sim.settle();
+    sim.apply(small_pool().never_consolidate().label("release", "next"));
+    sim.settle();
+    assert!(sim.waiting_pods().is_empty(), "{}", sim.describe());
+    assert_said(&sim, "DisruptionBlocked", "must share its node");
+
+    sim.scale("fixed", 0);
+    roll(&mut sim, &node);
+    sim.settle();
+    assert!(sim.waiting_pods().is_empty(), "{}", sim.describe());
+}
+
+#[test]
 fn a_group_that_a_budget_lets_go_only_in_part_stays() {
     for (allowed, instance_type) in [(1, "c6a.2xlarge"), (3, "c6a.large")] {
         let mut sim = Sim::selling(&["c6a"], 1);
