@@ -30,6 +30,10 @@ pub const FOREIGN_DEVICES: &str = "fpga.example.com";
 pub struct Case {
     /// Every object's name starts with this, so that many cases can share a control plane.
     pub name: String,
+    /// It has rules for several filter plugins.
+    pub is_mixed: bool,
+    /// The new nodes arrive while the leaving ones still have their pods.
+    pub drains_late: bool,
     pub pools: Vec<Pool>,
     pub nodes: Vec<Node>,
     /// The templates of the DaemonSets. Their pods run on every node that suits them.
@@ -90,6 +94,10 @@ pub struct Node {
     pub labels: Labels,
     pub taints: Vec<Taint>,
     pub cordoned: bool,
+    /// It is being deleted, so its pods need other nodes.
+    pub leaving: bool,
+    /// It is one that a plan or the search buys.
+    pub is_new: bool,
     /// Its capacity in whole CPUs, which counts towards its pool's limit.
     pub cpus: i64,
     pub allocatable: Amounts,
@@ -104,6 +112,10 @@ impl Node {
             NODE_NAME => Some(&self.name),
             _ => self.labels.get(key).map(String::as_str),
         }
+    }
+
+    pub fn takes_pods(&self) -> bool {
+        !self.cordoned && !self.leaving
     }
 
     pub fn meets(&self, term: &[Requirement]) -> bool {
@@ -216,6 +228,8 @@ pub struct Pod {
     pub name: String,
     pub node: Option<String>,
     pub terminating: bool,
+    /// The labels of the leaving node that it was evicted from.
+    pub origin: Option<Labels>,
     pub claims: Vec<String>,
     #[serde(flatten)]
     pub template: Template,
@@ -292,6 +306,12 @@ impl Pod {
 
     pub fn required_affinity(&self) -> impl Iterator<Item = &PodTerm> + Clone {
         self.template.affinity.iter().filter(|term| !term.preferred)
+    }
+
+    /// Returns whether the pod has a required affinity, and `other` satisfies all of its terms.
+    pub fn follows(&self, other: &Self) -> bool {
+        self.required_affinity().next().is_some()
+            && self.required_affinity().all(|it| it.matches(self, other))
     }
 
     pub fn required_anti_affinity(&self) -> impl Iterator<Item = &PodTerm> + Clone {

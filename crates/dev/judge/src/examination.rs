@@ -40,6 +40,15 @@ impl fmt::Display for Finding {
     }
 }
 
+/// What can keep a plan that is sound by Joiner's policies from being carried out in full.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Spoiler {
+    /// It could be carried out, but no longer after Joiner's own bindings.
+    OrderOfBinding,
+    /// A spread counts the DaemonSet pods of the new nodes.
+    NewDaemons,
+}
+
 /// The trials of one case.
 pub struct Examination {
     pub decisions: Decisions,
@@ -47,8 +56,8 @@ pub struct Examination {
     pub trial: Trial,
     /// A way to run one more pod than Joiner does.
     pub counterexample: Option<Trial>,
-    /// The plan can be carried out, but no longer after Joiner's own bindings.
-    pub is_spoiled_by_order: bool,
+    /// Why a pod of the plan would have to be planned again, if one would.
+    pub spoiled_by: Option<Spoiler>,
     /// How many unschedulable pods the search has shown to be so.
     pub proven: usize,
     pub gave_up: usize,
@@ -60,7 +69,7 @@ impl Examination {
     }
 
     pub fn of_decisions(case: &Case, decisions: Decisions) -> Self {
-        let (steps, is_spoiled_by_order) = steps(&decisions);
+        let (steps, spoiled_by) = steps(&decisions);
         let mut examination = Self {
             trial: Trial {
                 case: decisions.launched.clone(),
@@ -69,7 +78,7 @@ impl Examination {
             },
             decisions,
             counterexample: None,
-            is_spoiled_by_order,
+            spoiled_by,
             proven: 0,
             gave_up: 0,
         };
@@ -84,19 +93,23 @@ impl Examination {
                 .iter()
                 .any(|(name, _)| *name == pod.name)
         };
-        let (unplaced, placed): (Vec<_>, Vec<_>) = case.pending().partition(is_unplaced);
+        let unplaced: Vec<_> = case.pods.iter().filter(is_unplaced).collect();
         if unplaced.is_empty() {
             return;
         }
+        let is_placed = |pod: &Pod| unplaced.iter().all(|other| other.name != pod.name);
         let launchable = case.launchable(&self.decisions.types);
-        // Joiner says that it plans resource claims only for NVIDIA and Neuron devices.
-        let is_planned = |pod: &&Pod| {
-            pod.template
-                .devices
-                .as_ref()
-                .is_none_or(|(class, _)| class != FOREIGN_DEVICES)
+        // Joiner says that it plans resource claims only for NVIDIA and Neuron devices. The claim of
+        // a running pod stays allocated on its node.
+        let is_planned = |pod: &&&Pod| {
+            (pod.template.devices.as_ref())
+                .is_none_or(|(class, _)| class != FOREIGN_DEVICES && pod.node.is_none())
         };
-        for pod in unplaced.into_iter().filter(is_planned) {
+        for name in unplaced.iter().filter(is_planned).map(|pod| &pod.name) {
+            let case = &case.drained(|pod| is_placed(pod) || pod.name == *name);
+            let placed: Vec<_> = case.pending().filter(|pod| is_placed(pod)).collect();
+            let pod = case.pending().find(|pod| pod.name == *name);
+            let pod = pod.expect("an unplaced pod is pending or on a leaving node");
             match find_assignment(case, &launchable, pod, &placed) {
                 Err(GaveUp) => self.gave_up += 1,
                 Ok(None) => self.proven += 1,
@@ -198,9 +211,8 @@ impl Examination {
     }
 }
 
-/// Returns the steps of Joiner's trial, and whether its own bindings keep a sound plan from being
-/// finished.
-fn steps(decisions: &Decisions) -> (Vec<Step>, bool) {
+/// Returns the steps of Joiner's trial, and what keeps a sound plan from being finished.
+fn steps(decisions: &Decisions) -> (Vec<Step>, Option<Spoiler>) {
     let case = &decisions.launched;
     let empty = Cluster::new(case);
     let placement = |pod: &str, node: &str| {
@@ -233,11 +245,17 @@ fn steps(decisions: &Decisions) -> (Vec<Step>, bool) {
     let is_early = left
         .iter()
         .any(|(pod, _)| case.claims_of(pod).any(is_awaited));
-    let (rest, is_spoiled) = match find_order(&landed, &left) {
-        Some(order) => (order, false),
-        None if is_early => (Vec::new(), false),
-        None if find_order(&empty, &[&bound[..], &left].concat()).is_some() => (Vec::new(), true),
-        None => (left, false),
+    let all = [&bound[..], &left].concat();
+    let as_planned = Cluster {
+        spares_new_daemons: true,
+        ..empty.clone()
+    };
+    let (rest, spoiled_by) = match find_order(&landed, &left) {
+        Some(order) => (order, None),
+        None if is_early => (Vec::new(), None),
+        None if find_order(&empty, &all).is_some() => (Vec::new(), Some(Spoiler::OrderOfBinding)),
+        None if find_order(&as_planned, &all).is_some() => (Vec::new(), Some(Spoiler::NewDaemons)),
+        None => (left, None),
     };
     let mut steps: Vec<_> = (bound.iter().chain(&rest))
         .map(|&(pod, node)| Step {
@@ -254,7 +272,7 @@ fn steps(decisions: &Decisions) -> (Vec<Step>, bool) {
         pod: pod.clone(),
         node: None,
     }));
-    (steps, is_spoiled)
+    (steps, spoiled_by)
 }
 
 /// Lists the bindings of a trial, with the type and the topology domains of each node.

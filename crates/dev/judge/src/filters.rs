@@ -53,6 +53,8 @@ pub struct Cluster<'a> {
     pub pods: Vec<(&'a Pod, usize)>,
     /// Nodes that do not exist, but whose topology domains a spread counts as empty ones.
     pub launchable: &'a [Node],
+    /// Spreads do not count the DaemonSet pods of new nodes, as in a plan.
+    pub spares_new_daemons: bool,
 }
 
 impl<'a> Cluster<'a> {
@@ -62,6 +64,7 @@ impl<'a> Cluster<'a> {
             nodes: Vec::new(),
             pods: Vec::new(),
             launchable: &[],
+            spares_new_daemons: false,
         };
         case.nodes.iter().for_each(|node| cluster.add_node(node));
         for pod in &case.pods {

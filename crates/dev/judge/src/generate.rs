@@ -44,12 +44,15 @@ impl Case {
             };
             Plugin::ALL.into_iter().filter(is_on).collect()
         };
+        let (is_mixed, drains_late) = (plugins.len() > 1, rng.u32(..3) == 0);
         let mut generator = Generator {
             apps: &APPS[..rng.usize(1..=APPS.len())],
             rng,
             plugins,
             case: Case {
                 name: format!("s{seed}"),
+                is_mixed,
+                drains_late,
                 ..Case::default()
             },
         };
@@ -198,6 +201,11 @@ impl Generator {
         let mut taints = self.taints();
         // The taint follows the cordon a moment later.
         taints.extend((cordoned && self.rng.bool()).then(cordon_taint));
+        let leaving = self.one_in(6);
+        taints.extend(leaving.then(|| Taint {
+            key: keys::DISRUPTED_TAINT.to_owned(),
+            ..cordon_taint()
+        }));
         let devices = self.uses(Plugin::DynamicResources).then(|| {
             (
                 self.pick(&[NVIDIA_DEVICES, FOREIGN_DEVICES]).to_owned(),
@@ -214,6 +222,8 @@ impl Generator {
             labels: own,
             taints,
             cordoned,
+            leaving,
+            is_new: false,
             cpus,
             allocatable: Amounts([cpus * 1000 - 100, cpus * 2048 * MIB, 0, slots]),
             ebs_limit: if self.uses(Plugin::NodeVolumeLimits) {
@@ -233,10 +243,11 @@ impl Generator {
             requests: Amounts([self.pick(&[100, 400]), 128 * MIB, 0, 1]),
             priority_class: Some("system-node-critical".to_owned()),
             node_terms: self
-                .maybe(3, |it| vec![vec![it.label_requirement()]])
+                .maybe(2, |it| vec![vec![it.label_requirement()]])
                 .unwrap_or_default(),
             tolerations: vec![Toleration::default()],
             ports: self.ports(),
+            anti_affinity: self.daemon_anti_affinity(),
             ..Template::default()
         };
         Pod {
@@ -250,7 +261,7 @@ impl Generator {
         let template = self.template(app);
         let mounts = self.mounts();
         for replica in 0..self.pick(&[1, 1, 2, 2, 3, 4]) {
-            if self.case.pending().count() == MAX_PENDING {
+            if self.case.drained(|_| true).pending().count() == MAX_PENDING {
                 break;
             }
             let name = self.name(&format!("{app}{replica}"));
@@ -281,7 +292,10 @@ impl Generator {
         let Some(node) = self.rng.choice(0..self.case.nodes.len()) else {
             return;
         };
-        let cluster = Cluster::new(&self.case);
+        // A node gets its taint for leaving when its pods are there already.
+        let mut before = self.case.clone();
+        (before.nodes[node].taints).retain(|taint| taint.key != keys::DISRUPTED_TAINT);
+        let cluster = Cluster::new(&before);
         // These rules are ignored during execution, so a running pod may break them.
         let may_break = [
             Plugin::NodeUnschedulable,

@@ -108,8 +108,16 @@ impl Decisions {
                 .iter()
                 .map(|pod| (pod.name.clone(), it.reason.clone()))
         });
+        if !case.drains_late {
+            launched = launched.drained(|pod| left.iter().any(|(name, _)| *name == pod.name));
+        }
+        let bindings = bind(&launched, &mut left);
+        // The rest of the plan is for the time after the drain.
+        if case.drains_late && case.nodes.iter().any(|node| node.leaving) {
+            left.clear();
+        }
         Self {
-            bindings: bind(&launched, &mut left),
+            bindings,
             launched,
             types,
             faults,
@@ -134,7 +142,7 @@ fn bind(launched: &Case, planned: &mut Vec<(String, String)>) -> Vec<Binding> {
         let open = launched
             .nodes
             .iter()
-            .filter(|it| !it.cordoned)
+            .filter(|it| it.takes_pods())
             .map(|it| it.name.clone());
         let mut allowed: BTreeSet<_> = open
             .filter(|it| checker.violations(it, pod).is_empty())

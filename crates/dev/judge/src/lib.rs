@@ -7,11 +7,12 @@
 //!
 //! [`Fault`] lists what can be found. Everything here panics on a failure of its own.
 
-mod case;
+pub mod case;
 mod examination;
 mod filters;
 mod generate;
 mod joiner;
+mod leaving;
 mod objects;
 mod report;
 mod scheduler;
@@ -23,10 +24,10 @@ mod trial;
 use std::ops::Range;
 
 pub use case::Case;
-pub use examination::{Examination, Fault, Finding};
+pub use examination::{Examination, Fault, Finding, Spoiler};
 pub use filters::Plugin;
 pub use joiner::{Binding, Decisions};
-pub use report::Report;
+pub use report::{Refusals, Report};
 pub use scheduler::Scheduler;
 pub use trial::{Answers, Step, Trial};
 

@@ -104,11 +104,13 @@ impl Case {
                 Some((self.topology_key(key, reader), node.label(key)?.to_owned()))
             }),
         );
+        // kube-scheduler goes by the taint alone.
+        let deleted = (node.leaving && reader == Reader::Joiner).then_some(TIME);
         let mut capacity = node.allocatable;
         capacity.0[0] = node.cpus * 1000;
         json!({
             "apiVersion": "v1", "kind": "Node",
-            "metadata": {"name": node.name, "labels": labels},
+            "metadata": without_nulls(json!({"name": node.name, "labels": labels, "deletionTimestamp": deleted})),
             "spec": {"unschedulable": node.cordoned, "taints": node.taints},
             "status": {
                 "capacity": quantities(capacity),

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use crate::examination::{Examination, Finding};
+use crate::examination::{Examination, Finding, Spoiler};
 use crate::filters::Plugin;
 use crate::scheduler::Scheduler;
 use crate::trial::{Answers, Trial};
@@ -18,13 +18,22 @@ pub struct Report {
     /// The pairs of a pod and a node that the scheduler has judged.
     pub verdicts: usize,
     /// How often each plugin was the only one to refuse such a pair.
-    pub refusals: BTreeMap<Plugin, usize>,
+    pub refusals: BTreeMap<Plugin, Refusals>,
     /// The unschedulable pods for which the search found no place.
     pub proven: usize,
     /// Those for which it gave up.
     pub gave_up: usize,
     /// The cases in which Joiner's own bindings leave a planned pod to be planned again.
     pub spoiled_by_order: usize,
+    /// Those in which a spread does so, which counts the DaemonSet pods of new nodes.
+    pub spoiled_by_daemons: usize,
+}
+
+/// The refusals of one plugin, by whether their case has rules for other plugins too.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Refusals {
+    pub alone: usize,
+    pub mixed: usize,
 }
 
 impl Report {
@@ -48,7 +57,11 @@ impl Report {
             self.bindings += examination.decisions.bindings.len();
             self.proven += examination.proven;
             self.gave_up += examination.gave_up;
-            self.spoiled_by_order += usize::from(examination.is_spoiled_by_order);
+            match examination.spoiled_by {
+                Some(Spoiler::OrderOfBinding) => self.spoiled_by_order += 1,
+                Some(Spoiler::NewDaemons) => self.spoiled_by_daemons += 1,
+                None => {}
+            }
         }
     }
 
@@ -59,7 +72,9 @@ impl Report {
                 if let [plugin] = plugins[..]
                     && !feasible.contains(&node.name)
                 {
-                    *self.refusals.entry(plugin).or_default() += 1;
+                    let refusals = self.refusals.entry(plugin).or_default();
+                    refusals.alone += usize::from(!trial.case.is_mixed);
+                    refusals.mixed += usize::from(trial.case.is_mixed);
                 }
             }
         }
@@ -79,8 +94,9 @@ impl fmt::Display for Report {
         )?;
         writeln!(
             f,
-            "{} bindings; in {} cases their order leaves a pod to be planned again",
-            self.bindings, self.spoiled_by_order
+            "{} bindings; a pod is left to be planned again by their order in {} cases, and by a \
+             spread that counts new DaemonSet pods in {}",
+            self.bindings, self.spoiled_by_order, self.spoiled_by_daemons
         )?;
         writeln!(
             f,
@@ -89,15 +105,13 @@ impl fmt::Display for Report {
         )?;
         writeln!(
             f,
-            "{} verdicts on a pod and a node, with these refusals by one plugin alone:",
+            "{} verdicts on a pod and a node, with these refusals by just one plugin, in cases for \
+             that plugin and in mixed ones:",
             self.verdicts
         )?;
         for plugin in Plugin::ALL {
-            writeln!(
-                f,
-                "{:>8} {plugin:?}",
-                self.refusals.get(&plugin).unwrap_or(&0)
-            )?;
+            let Refusals { alone, mixed } = self.refusals.get(&plugin).copied().unwrap_or_default();
+            writeln!(f, "{alone:>8} {mixed:>8} {plugin:?}")?;
         }
         Ok(())
     }

@@ -3,7 +3,8 @@
 //! The judge is the scheduler's extender. It is told every node that passed, and answers with the one
 //! that the pod is to get, so the pod itself needs no change that could sway a filter. It also takes
 //! over the binding and never finishes it. The pod then stays assumed, which the filters count as
-//! bound, and the API server is spared two writes.
+//! bound, and the API server is spared two writes. Its claims stay assumed too: `preBind` would write
+//! them, and where two pods share one, the second write can conflict, so that its pod is forgotten.
 //!
 //! Each batch of trials gets a new scheduler, which lists all objects before it judges a pod.
 
@@ -237,6 +238,7 @@ fn profile_name(without: Option<Plugin>) -> String {
 }
 
 fn configuration(extender_url: &str, trials: &[&Trial]) -> Value {
+    let none = json!({"disabled": [{"name": "*"}]});
     let profile = |without: Option<Plugin>| {
         let disabled: Vec<_> = without
             .iter()
@@ -245,7 +247,7 @@ fn configuration(extender_url: &str, trials: &[&Trial]) -> Value {
         json!({
             "schedulerName": profile_name(without),
             // Without `postFilter`, no pod is preempted.
-            "plugins": {"multiPoint": {"disabled": disabled}, "postFilter": {"disabled": [{"name": "*"}]}},
+            "plugins": {"multiPoint": {"disabled": disabled}, "postFilter": none, "preBind": none},
         })
     };
     let left_out: BTreeSet<_> = trials.iter().map(|trial| trial.without).collect();

@@ -1,8 +1,11 @@
 //! Searches every assignment of a few pods to existing and new nodes, and every order of binding.
 //!
-//! It knows only `filters` and the pools' limits, and keeps to three of Joiner's
-//! policies: a spread counts the domains in which a pool could launch, a cordoned node gets no pod,
-//! and no pod goes where its disks could not be attached.
+//! It knows only `filters` and the pools' limits, and keeps to these policies of Joiner's:
+//!
+//! - A spread counts the domains in which a pool could launch, and must also hold without the
+//!   DaemonSet pods of new nodes.
+//! - A cordoned or leaving node gets no pod, and an affinity group stays where it still runs.
+//! - No pod goes where its disks could not be attached.
 
 use std::collections::HashSet;
 
@@ -56,11 +59,11 @@ pub fn find_assignment<'a>(
     // the others, it cannot with all, and small parts show that quickly.
     let parts = others.iter().map(|other| vec![pod, *other]);
     for part in [vec![pod]].into_iter().chain(parts) {
-        if search.run(with_needed(&part, &all))?.is_none() {
+        if search.run(with_needed(case, &part, &all))?.is_none() {
             return Ok(None);
         }
     }
-    let found = search.run(with_needed(&all, &all))?;
+    let found = search.run(with_needed(case, &all, &all))?;
     Ok(found.map(|(cluster, order)| Assignment {
         new_nodes: cluster.nodes[case.nodes.len()..]
             .iter()
@@ -147,10 +150,11 @@ impl<'a> Search<'a> {
         }
         let (placed, waiting) = self.pods.split_at(self.choices.len());
         let next = waiting.first().copied();
-        if !placed
-            .iter()
-            .any(|pod| waiting.iter().any(|other| may_need(pod, other)))
-        {
+        if !placed.iter().any(|pod| {
+            waiting
+                .iter()
+                .any(|other| may_need(self.cluster.case, pod, other))
+        }) {
             let found = self.order();
             if found.is_none() || next.is_none() {
                 return Ok(found);
@@ -208,7 +212,7 @@ impl<'a> Search<'a> {
         let cluster = &self.cluster;
         let node = cluster.nodes[position];
         let passes = |plugin| match plugin {
-            Plugin::NodeUnschedulable => !node.cordoned,
+            Plugin::NodeUnschedulable => node.takes_pods(),
             Plugin::PodTopologySpread => pod
                 .required_spreads()
                 .all(|it| node.label(&it.key).is_some()),
@@ -242,22 +246,35 @@ impl<'a> Search<'a> {
             .pods
             .retain(|(pod, _)| !self.pods.iter().any(|own| std::ptr::eq(*own, *pod)));
         let passes = |cluster: &Cluster, pod: &Pod, node| {
+            let meets_planned_spreads = || {
+                let planned = Cluster {
+                    spares_new_daemons: true,
+                    ..cluster.clone()
+                };
+                planned.passes(Plugin::PodTopologySpread, pod, node)
+            };
             [Plugin::PodTopologySpread, Plugin::InterPodAffinity]
                 .into_iter()
                 .all(|plugin| cluster.passes(plugin, pod, node))
+                && cluster.stays_with_group(pod, cluster.nodes[node])
+                && (!spreads_daemon(cluster.case, pod) || meets_planned_spreads())
         };
         let order = order_by(before.clone(), &placements, &passes, &mut self.steps)?;
         Some((before, order))
     }
 }
 
-/// Returns whether having `other` somewhere can make room for `pod`.
-fn may_need(pod: &Pod, other: &Pod) -> bool {
-    let mut affinity = pod.required_affinity().peekable();
-    (affinity.peek().is_some() && affinity.all(|term| term.matches(pod, other)))
-        || pod
-            .required_spreads()
-            .any(|spread| spread.counts(pod, other))
+/// Returns whether having `other` somewhere can make room for `pod`, if only by the DaemonSets of
+/// its node.
+fn may_need(case: &Case, pod: &Pod, other: &Pod) -> bool {
+    let runs_on_some = |daemon: &&Pod| !daemon.template.node_terms.is_empty();
+    pod.follows(other)
+        || (pod.required_spreads()).any(|spread| spread.counts(pod, other))
+        || (case.daemons.iter().filter(runs_on_some)).any(|daemon| pod.follows(daemon))
+}
+
+fn spreads_daemon(case: &Case, pod: &Pod) -> bool {
+    (pod.required_spreads()).any(|spread| case.daemons.iter().any(|it| spread.counts(pod, it)))
 }
 
 fn are_alike(a: &Pod, b: &Pod) -> bool {
@@ -265,7 +282,7 @@ fn are_alike(a: &Pod, b: &Pod) -> bool {
 }
 
 /// Returns these pods, each followed by those of `all` that it may need, directly or not.
-fn with_needed<'a>(pods: &[&'a Pod], all: &[&'a Pod]) -> Vec<&'a Pod> {
+fn with_needed<'a>(case: &Case, pods: &[&'a Pod], all: &[&'a Pod]) -> Vec<&'a Pod> {
     let mut found: Vec<&Pod> = Vec::new();
     for pod in pods {
         let mut next = Some(*pod);
@@ -275,7 +292,7 @@ fn with_needed<'a>(pods: &[&'a Pod], all: &[&'a Pod]) -> Vec<&'a Pod> {
                 found.iter().all(|it| it.name != other.name)
                     && found
                         .iter()
-                        .any(|it| may_need(it, other) || are_alike(it, other))
+                        .any(|it| may_need(case, it, other) || are_alike(it, other))
             });
         }
     }
@@ -297,6 +314,7 @@ fn sharing_helps(case: &Case, pods: &[&Pod]) -> bool {
         .any(|pool| pool.node_limit.is_some() || pool.cpu_limit.is_some())
         || pods.iter().any(|pod| {
             shares_claim(pod)
+                || spreads_daemon(case, pod)
                 || pod
                     .required_affinity()
                     .any(|term| term.key == keys::HOSTNAME)
@@ -306,7 +324,7 @@ fn sharing_helps(case: &Case, pods: &[&Pod]) -> bool {
 /// Leaves out each launchable node that the pods cannot tell from another that is at least as large.
 fn kinds_of_node(case: &Case, launchable: &[Node], pods: &[&Pod]) -> Vec<Node> {
     let mut keys = vec![keys::NODE_POOL];
-    for pod in &case.pods {
+    for pod in case.pods.iter().chain(&case.daemons) {
         keys.extend(pod.required_spreads().map(|spread| spread.key.as_str()));
         keys.extend(
             pod.required_affinity()

@@ -81,6 +81,8 @@ impl Pool {
             labels,
             taints: self.taints.clone(),
             cordoned: false,
+            leaving: false,
+            is_new: true,
             cpus: instance_type.capacity.cpu / 1000,
             allocatable: Amounts::of(&instance_type.allocatable),
             ebs_limit: instance_type.volume_limits[keys::EBS_DRIVER] as usize,

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use joiner_model::keys;
+
 use super::Cluster;
 use crate::case::{Node, Pod, Spread};
 
@@ -28,15 +30,20 @@ impl Cluster<'_> {
             .enumerate()
             .filter(|(_, node)| is_eligible(node))
         {
+            let is_spared = |other: &Pod| {
+                self.spares_new_daemons
+                    && node.is_new
+                    && self.case.daemons.iter().any(|it| it.name == other.name)
+            };
             let counted = self
                 .pods_on(position)
-                .filter(|other| spread.counts(pod, other));
+                .filter(|other| spread.counts(pod, other) && !is_spared(other));
             *counts.entry(node.label(&spread.key)).or_insert(0) += counted.count();
         }
         let here = counts.get(&Some(domain)).unwrap_or(&0)
             + usize::from(spread.selector.matches(pod, pod));
         let is_new_domain = |node: &Node| {
-            let is_new_host = spread.key == joiner_model::keys::HOSTNAME;
+            let is_new_host = spread.key == keys::HOSTNAME;
             (is_new_host || !counts.contains_key(&node.label(&spread.key))) && is_eligible(node)
         };
         let least = counts.values().min().unwrap_or(&0);
@@ -47,19 +54,35 @@ impl Cluster<'_> {
     }
 
     pub fn meets_affinity(&self, pod: &Pod, node: &Node) -> bool {
-        let terms = || pod.required_affinity();
-        let matches_all = |other: &Pod| terms().all(|term| term.matches(pod, other));
-        let hosts = || {
-            let matching = self.pods.iter().filter(|(other, _)| matches_all(other));
-            matching.map(|(_, position)| self.nodes[*position])
+        (pod.required_affinity()).all(|term| node.label(&term.key).is_some())
+            && (self.goes_first(pod)
+                || (pod.required_affinity())
+                    .all(|term| self.hosts(pod).any(|it| share_domain(it, node, &term.key))))
+    }
+
+    /// Returns the nodes of the pods that satisfy a pod's affinity.
+    fn hosts(&self, pod: &Pod) -> impl Iterator<Item = &Node> {
+        let matching = self.pods.iter().filter(|(other, _)| pod.follows(other));
+        matching.map(|(_, position)| self.nodes[*position])
+    }
+
+    fn goes_first(&self, pod: &Pod) -> bool {
+        let has_domain =
+            |host: &Node| (pod.required_affinity()).any(|term| host.label(&term.key).is_some());
+        pod.follows(pod) && !self.hosts(pod).any(has_domain)
+    }
+
+    /// Returns whether the first pod of a group goes where its other pods still run on leaving
+    /// nodes. They move one at a time, so kube-scheduler would send it nowhere else.
+    pub fn stays_with_group(&self, pod: &Pod, node: &Node) -> bool {
+        let members = || self.case.pending().filter(|other| pod.follows(other));
+        let is_anchored = |key: &String| {
+            let origins = || members().filter_map(|other| other.origin.as_ref()?.get(key));
+            origins().next().is_none() || origins().any(|it| node.labels.get(key) == Some(it))
         };
-        let is_first = || {
-            matches_all(pod)
-                && !hosts().any(|host| terms().any(|term| host.label(&term.key).is_some()))
-        };
-        terms().all(|term| node.label(&term.key).is_some())
-            && (terms().all(|term| hosts().any(|host| share_domain(host, node, &term.key)))
-                || is_first())
+        !self.goes_first(pod)
+            || members().count() < 2
+            || (pod.required_affinity()).all(|it| it.key == keys::HOSTNAME || is_anchored(&it.key))
     }
 
     pub fn meets_anti_affinity(&self, pod: &Pod, node: &Node) -> bool {

@@ -59,7 +59,6 @@ impl Generator {
                 template.anti_affinity = self.few(|it| it.pod_term(app));
             }
         }
-        self.spare_daemon(&mut template);
         if self.uses(Plugin::DynamicResources) {
             let class = self.pick(&[NVIDIA_DEVICES, NVIDIA_DEVICES, FOREIGN_DEVICES]);
             template.devices = Some((class.to_owned(), self.pick(&[1, 1, 1, 2])));
@@ -67,29 +66,21 @@ impl Generator {
         template
     }
 
-    /// Plans count a DaemonSet's future pods only on their own node, and for no spread, as
-    /// `docs/packing.md` says. So no rule selects them for which more would matter.
-    fn spare_daemon(&self, template: &mut Template) {
-        let Some(daemon) = self.case.daemons.first() else {
-            return;
-        };
-        let is_wide = |term: &&mut PodTerm| term.key != keys::HOSTNAME;
-        let runs_on_some = !daemon.template.node_terms.is_empty();
-        let anti_affinity = template.anti_affinity.iter_mut().filter(|_| runs_on_some);
-        let terms = template
-            .affinity
-            .iter_mut()
-            .chain(anti_affinity)
-            .filter(is_wide);
-        let spreads = template
-            .spreads
-            .iter_mut()
-            .map(|spread| &mut spread.selector);
-        for selector in terms.map(|term| &mut term.selector).chain(spreads) {
-            selector
-                .requirements
-                .push(Requirement::new("app", Operator::NotIn, &[DAEMON]));
-        }
+    pub(super) fn daemon_anti_affinity(&mut self) -> Vec<PodTerm> {
+        let repels = self.uses(Plugin::InterPodAffinity) && self.one_in(4);
+        let term = repels.then(|| PodTerm {
+            key: self.topology_key(),
+            selector: PodSelector {
+                requirements: vec![Requirement::new(
+                    "app",
+                    Operator::In,
+                    &[self.pick(self.apps)],
+                )],
+                ..PodSelector::default()
+            },
+            ..PodTerm::default()
+        });
+        term.into_iter().collect()
     }
 
     fn add_requests(&mut self, template: &mut Template) {
@@ -207,7 +198,8 @@ impl Generator {
         let requirement = match self.rng.u32(..20) {
             0 => None,
             1 => Some((Operator::NotIn, vec![own])),
-            2 if !self.case.daemons.is_empty() => Some((Operator::In, vec![DAEMON])),
+            2 | 5 | 11 if !self.case.daemons.is_empty() => Some((Operator::In, vec![DAEMON])),
+            12 if !self.case.daemons.is_empty() => Some((Operator::In, vec![own, DAEMON])),
             2..5 => Some((Operator::In, vec![own, other])),
             5..11 => Some((Operator::In, vec![other])),
             _ => Some((Operator::In, vec![own])),

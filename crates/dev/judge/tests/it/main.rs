@@ -2,3 +2,4 @@
 
 mod planted;
 mod random;
+mod shared_claims;
