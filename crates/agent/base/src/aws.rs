@@ -1,27 +1,27 @@
 //! Signed calls to an AWS JSON API. Bodies are passed as bytes, so that a batch is encoded once and
 //! never copied.
 
-use std::time::{Duration, SystemTime};
+mod clock;
+mod credentials;
+
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Context;
-use aws_config::sts::AssumeRoleProvider;
 use aws_config::{Region, SdkConfig};
 use aws_credential_types::Credentials;
-use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvider};
 use aws_sigv4::http_request::{SignableBody, SignableRequest, SigningSettings, sign};
 use aws_sigv4::sign::v4;
 use bytes::Bytes;
 use joiner_aws_config::CaBundle;
 use serde::Deserialize;
-use tokio::sync::Mutex;
+
+use self::clock::Clock;
+use self::credentials::CredentialCache;
 
 pub const USER_AGENT: &str = concat!("joiner-agent/", env!("CARGO_PKG_VERSION"));
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-const RENEW_BEFORE_EXPIRY: Duration = Duration::from_secs(300);
-/// Keys from a file have no expiry, but the file may be replaced.
-const RENEW_STATIC_KEYS: Duration = Duration::from_secs(900);
-const RENEW_RETRY: Duration = Duration::from_secs(20);
 
 /// An AWS service, by the names that a request to it needs.
 pub struct Service {
@@ -86,6 +86,13 @@ impl Error {
         }
     }
 
+    fn is_about_credentials(&self) -> bool {
+        matches!(
+            self.code.as_str(),
+            "ExpiredToken" | "UnrecognizedClient" | "InvalidClientTokenId" | "InvalidSignature"
+        )
+    }
+
     pub fn is_denied(&self) -> bool {
         matches!(self.code.as_str(), "AccessDenied" | "Http403")
     }
@@ -111,9 +118,8 @@ pub struct Client {
     http: reqwest::Client,
     endpoint: reqwest::Url,
     region: String,
-    provider: SharedCredentialsProvider,
-    /// The credentials, and the time at which to renew them.
-    cached: Mutex<Option<(Credentials, SystemTime)>>,
+    credentials: Arc<CredentialCache>,
+    clock: Clock,
 }
 
 impl Client {
@@ -123,22 +129,7 @@ impl Client {
         access: &ClientOptions,
     ) -> anyhow::Result<Self> {
         let bundle = CaBundle::from_env()?;
-        let sdk = joiner_aws_config::loader(bundle.as_ref())
-            .region(Region::new(region.to_owned()))
-            .load()
-            .await;
-        let provider = match &access.role_arn {
-            Some(role) => SharedCredentialsProvider::new(
-                AssumeRoleProvider::builder(role)
-                    .session_name("joiner-agent")
-                    .configure(&sdk)
-                    .build()
-                    .await,
-            ),
-            None => sdk
-                .credentials_provider()
-                .context("the AWS SDK has no source of credentials")?,
-        };
+        let sdk = load_sdk(bundle.as_ref(), region).await;
         let endpoint = (access.endpoint.clone())
             .or_else(|| {
                 std::env::var(service.endpoint_variable)
@@ -151,7 +142,9 @@ impl Client {
                     .map(str::to_owned)
             })
             .unwrap_or_else(|| regional_host(service.name, region, &sdk));
-        let authorities = bundle.map(|bundle| reqwest::Certificate::from_pem_bundle(bundle.pem()));
+        let authorities = bundle
+            .as_ref()
+            .map(|bundle| reqwest::Certificate::from_pem_bundle(bundle.pem()));
         let http = reqwest::Client::builder()
             .tls_certs_merge(authorities.transpose()?.unwrap_or_default())
             .user_agent(USER_AGENT)
@@ -165,9 +158,14 @@ impl Client {
             http,
             endpoint,
             region: region.to_owned(),
-            provider,
-            cached: Mutex::default(),
+            credentials: CredentialCache::new(bundle, region, access.role_arn.clone()),
+            clock: Clock::default(),
         })
+    }
+
+    /// Returns how far AWS's clock was ahead of the node's at its last answer.
+    pub fn clock_skew_seconds(&self) -> i64 {
+        self.clock.skew_seconds()
     }
 
     /// Calls an action of a JSON 1.1 API.
@@ -200,7 +198,9 @@ impl Client {
         headers: &[(&str, &str)],
         body: Bytes,
     ) -> Result<Response, Error> {
-        let credentials = self.credentials().await?;
+        let credentials = self.credentials.get(self.clock.now()).await;
+        let credentials = credentials.map_err(|cause| Error::local("Credentials", cause))?;
+        let sent = jiff::Timestamp::now();
         let request = self
             .signed(path, headers, body, credentials)
             .map_err(|cause| Error::local("Signing", cause))?;
@@ -210,6 +210,10 @@ impl Client {
             .await
             .map_err(|cause| Error::local("Network", cause))?;
         let status = response.status();
+        if let Some(date) = response.headers().get(http::header::DATE) {
+            self.clock
+                .observe(date.as_bytes(), sent, jiff::Timestamp::now());
+        }
         let error_type = response.headers().get("x-amzn-errortype").cloned();
         let body = response
             .bytes()
@@ -221,44 +225,14 @@ impl Client {
         } else {
             Some(Error::from_response(status, named, &body))
         };
-        if error.as_ref().is_some_and(|error| {
-            matches!(error.code.as_str(), "ExpiredToken" | "UnrecognizedClient")
-        }) {
-            *self.cached.lock().await = None;
+        if error.as_ref().is_some_and(Error::is_about_credentials) {
+            self.credentials.doubt();
         }
         Ok(Response {
             status,
             body,
             error,
         })
-    }
-
-    async fn credentials(&self) -> Result<Credentials, Error> {
-        let mut cached = self.cached.lock().await;
-        let now = SystemTime::now();
-        if let Some((credentials, _)) = cached.as_ref().filter(|(_, renew_at)| now < *renew_at) {
-            return Ok(credentials.clone());
-        }
-        let renewal = async {
-            anyhow::Ok(
-                tokio::time::timeout(CALL_TIMEOUT, self.provider.provide_credentials()).await??,
-            )
-        };
-        let credentials = match (renewal.await, cached.take()) {
-            (Ok(fresh), _) => fresh,
-            (Err(_), Some((old, _))) if old.expiry().is_none_or(|expiry| now < expiry) => old,
-            (Err(cause), _) => return Err(Error::local("Credentials", cause)),
-        };
-        let renew_at = credentials
-            .expiry()
-            .and_then(|expiry| expiry.checked_sub(RENEW_BEFORE_EXPIRY));
-        *cached = Some((
-            credentials.clone(),
-            renew_at
-                .unwrap_or(now + RENEW_STATIC_KEYS)
-                .max(now + RENEW_RETRY),
-        ));
-        Ok(credentials)
     }
 
     fn signed(
@@ -273,7 +247,7 @@ impl Client {
             .identity(&identity)
             .region(&self.region)
             .name(self.service.name)
-            .time(SystemTime::now())
+            .time(self.clock.now())
             .settings(SigningSettings::default())
             .build()?;
         let url = &match path.trim_start_matches('/') {
@@ -296,6 +270,11 @@ impl Client {
         signature.apply_to_request_http1x(&mut request);
         Ok(request.try_into()?)
     }
+}
+
+async fn load_sdk(bundle: Option<&CaBundle>, region: &str) -> SdkConfig {
+    let loader = joiner_aws_config::loader(bundle);
+    loader.region(Region::new(region.to_owned())).load().await
 }
 
 /// Parses an endpoint. A bare host name means HTTPS, as it does for the CloudWatch agent.

@@ -2,17 +2,22 @@
 //!
 //! ```text
 //! source ──read──> batches ──> CloudWatch ──acknowledgement──> checkpoint
-//!                     └──> spool, only if the source is about to lose them
+//!                     └──> spool, only if they would be lost, or hold up another stream
 //! ```
 
+mod backoffs;
 pub mod batch;
 pub mod batcher;
+mod calls;
 pub mod checkpoints;
 pub mod cloudwatch;
 pub mod collector;
 pub mod escaped;
 mod groups;
+mod pending;
 pub mod pipeline;
+mod retry;
 pub mod source;
 mod source_state;
 pub mod spool;
+mod suspects;

@@ -22,6 +22,9 @@ pub use self::metrics::DropReason;
 const LOG_PERIOD: Duration = Duration::from_secs(60);
 /// A problem that has not recurred for this long has gone with its file or pod.
 const PROBLEM_EXPIRY: Duration = Duration::from_secs(600);
+/// Senders name their own log groups, each of which may have a problem, so their number needs a
+/// bound.
+const MAX_PROBLEMS: usize = 1024;
 
 /// The state that `/healthz`, `/readyz` and `/metrics` report. All components share one.
 #[derive(Default)]
@@ -38,6 +41,9 @@ pub struct AgentStatus {
     pub buffered_bytes: Gauge,
     pub spool_bytes: Gauge,
     pub sources: Gauge,
+    /// How far AWS's clock is ahead of the node's, if that is over a minute.
+    pub clock_skew_seconds: Gauge,
+    rejected_entities: Counter,
     dropped_events: Family<ReasonLabel, Counter>,
     aws_errors: Family<AwsErrorLabels, Counter>,
     aws_denied: Family<ActionLabel, Counter>,
@@ -71,7 +77,15 @@ impl AgentStatus {
         let now = Instant::now();
         let message = message.to_string();
         let mut problems = lock(&self.problems);
-        problems.retain(|_, problem| now - problem.seen < PROBLEM_EXPIRY);
+        if self.is_due_for_the_log("problems", "expiry") {
+            problems.retain(|_, problem| now - problem.seen < PROBLEM_EXPIRY);
+        }
+        if problems.len() >= MAX_PROBLEMS && !problems.contains_key(topic) {
+            if self.is_due_for_the_log("problems", "overflow") {
+                tracing::warn!("{message}; there are too many problems to list each");
+            }
+            return;
+        }
         let logged = problems
             .get(topic)
             .map(|known| known.logged)
@@ -125,6 +139,15 @@ impl AgentStatus {
         self.all_dropped_events.inc();
         if self.is_due_for_the_log(source, reason) {
             tracing::error!(reason, "dropping records of {source}: {detail}");
+        }
+    }
+
+    /// Counts a call whose events were stored without their entity, and logs it at most once a
+    /// minute.
+    pub fn entity_rejected(&self, detail: impl Display) {
+        self.rejected_entities.inc();
+        if self.is_due_for_the_log("logs", "entity") {
+            tracing::warn!("{detail}");
         }
     }
 

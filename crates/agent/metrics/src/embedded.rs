@@ -1,9 +1,9 @@
 //! Listens for the client libraries of the embedded metric format (EMF), which send one record on
 //! each line over TCP or UDP.
 
+mod queues;
 mod record;
 
-use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -18,6 +18,7 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
+use self::queues::GroupQueues;
 pub use self::record::{ReceivedRecord, parse};
 
 const NAME: &str = "emf";
@@ -37,18 +38,11 @@ const READ_BYTES: usize = 2 << 10;
 const PARTIAL_BYTES: usize = 4 << 20;
 /// An unfinished line holds memory, so a client must finish it within this time.
 const LINE_TIMEOUT: Duration = Duration::from_secs(30);
-const MAX_GROUPS: usize = 256;
-const GROUP_BYTES: usize = 1 << 20;
-const ALL_GROUPS_BYTES: usize = 4 << 20;
-/// Every log group may queue this much, however much is stuck in the queues of groups that IAM
-/// denies.
-const GUARANTEED_BYTES: usize = 16 << 10;
 
 struct EmfListener {
     context: AgentContext,
     rate_limiter: Arc<RateLimiter>,
-    /// Each log group has a queue of its own, so that a group which IAM denies holds back no other.
-    groups: Mutex<HashMap<String, MetricSink>>,
+    groups: Mutex<GroupQueues>,
     partial_bytes: Semaphore,
 }
 
@@ -67,7 +61,7 @@ pub(super) fn start(context: &AgentContext) {
     let listener = Arc::new(EmfListener {
         context: context.clone(),
         rate_limiter,
-        groups: Mutex::default(),
+        groups: Mutex::new(GroupQueues::new(context.sinks.clone())),
         partial_bytes,
     });
     if udp {
@@ -210,7 +204,7 @@ impl EmfListener {
                 &config.logs.log_stream_name,
             )?))
         });
-        let Some(sink) = self.sink(&group) else {
+        let Some(sink) = lock(&self.groups).sink(&group) else {
             self.rate_limiter
                 .refuse(Refusal::Overloaded, "too many records wait for CloudWatch");
             return None;
@@ -222,28 +216,5 @@ impl EmfListener {
             message,
         );
         Some(sink)
-    }
-
-    fn sink(&self, group: &str) -> Option<MetricSink> {
-        let mut groups = lock(&self.groups);
-        if !groups.contains_key(group) {
-            if groups.len() >= MAX_GROUPS {
-                groups.retain(|_, sink| !sink.close_if_empty());
-            }
-            if groups.len() >= MAX_GROUPS {
-                return None;
-            }
-            groups.insert(
-                group.to_owned(),
-                self.context
-                    .sinks
-                    .sink_for_group("embedded metrics", group, GROUP_BYTES),
-            );
-        }
-        let all = || groups.values().map(MetricSink::queued_bytes).sum::<usize>();
-        groups
-            .get(group)
-            .filter(|sink| sink.queued_bytes() < GUARANTEED_BYTES || all() < ALL_GROUPS_BYTES)
-            .cloned()
     }
 }

@@ -9,7 +9,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use axum::Router;
 use axum::body::Bytes;
 use axum::extract::State;
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::{HeaderMap, StatusCode, header::DATE};
+use axum::response::IntoResponse;
 use serde_json::json;
 
 pub use self::service::{Entity, ErrorReply, Event, Group, Service};
@@ -44,7 +45,7 @@ async fn answer(
     State(service): State<Arc<Mutex<Service>>>,
     headers: HeaderMap,
     body: Bytes,
-) -> (StatusCode, String) {
+) -> impl IntoResponse {
     let header = |name: &str| {
         headers
             .get(name)
@@ -61,8 +62,14 @@ async fn answer(
     let embedded = header("x-amzn-logs-format") == "json/emf";
     let mut service = service.lock().expect("no call has panicked");
     service.user_agents.insert(header("user-agent").to_owned());
-    let outcome = service.call(action, header("authorization"), embedded, &body);
-    match outcome {
+    let outcome = service
+        .authenticate(header("authorization"), header("x-amz-date"))
+        .and_then(|()| service.call(action, header("authorization"), embedded, &body));
+    let date = service
+        .now()
+        .strftime("%a, %d %b %Y %H:%M:%S GMT")
+        .to_string();
+    let (status, body) = match outcome {
         Ok(answer) => (StatusCode::OK, answer.to_string()),
         Err(ErrorReply { kind, message }) => {
             let status = if kind == "ServiceUnavailable" {
@@ -75,5 +82,6 @@ async fn answer(
                 json!({"__type": format!("{kind}Exception"), "message": message}).to_string(),
             )
         }
-    }
+    };
+    (status, [(DATE, date)], body)
 }

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -74,8 +75,46 @@ impl fmt::Display for Destination {
     }
 }
 
-/// One PutLogEvents request, ready to be signed.
-#[derive(Debug)]
+/// A log stream, known by its name and its group's whatever entity its events have.
+#[derive(Clone)]
+pub(super) struct Stream(Arc<Destination>);
+
+impl Stream {
+    pub fn of(destination: &Arc<Destination>) -> Self {
+        Self(destination.clone())
+    }
+
+    pub fn group(&self) -> &str {
+        &self.0.log_group_name
+    }
+
+    fn names(&self) -> (&str, &str) {
+        (&self.0.log_stream_name, self.group())
+    }
+}
+
+impl PartialEq for Stream {
+    fn eq(&self, other: &Self) -> bool {
+        self.names() == other.names()
+    }
+}
+
+impl Eq for Stream {}
+
+impl Hash for Stream {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        self.names().hash(hasher);
+    }
+}
+
+impl fmt::Display for Stream {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        self.0.fmt(formatter)
+    }
+}
+
+/// One PutLogEvents request, ready to be signed. Clones share the body.
+#[derive(Clone, Debug)]
 pub struct Batch {
     pub destination: Arc<Destination>,
     pub body: Bytes,
@@ -93,7 +132,7 @@ pub(super) fn write_json(out: &mut Vec<u8>, value: &(impl Serialize + ?Sized)) {
         .expect("strings, numbers and string-keyed maps always serialise");
 }
 
-/// One event of a batch, decoded again so that a dry run can print it.
+/// One event of a batch, decoded again so that it can be printed or packed anew.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct LogEvent {
     pub timestamp: i64,

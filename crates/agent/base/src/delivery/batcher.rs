@@ -7,7 +7,9 @@ use std::sync::Arc;
 use joiner_k8s_client::json::sorted;
 use serde_json::Value;
 
-use super::batch::{Batch, BatchSet, Destination, EVENT_OVERHEAD, MAX_MESSAGE_BYTES, write_json};
+use super::batch::{
+    Batch, BatchSet, Destination, EVENT_OVERHEAD, LogEvent, MAX_MESSAGE_BYTES, write_json,
+};
 use super::escaped::Escaped;
 
 const MAX_BATCH_BYTES: usize = 1_048_576;
@@ -30,6 +32,8 @@ const FULL_BATCHES: usize = 32;
 /// Collects the events of one read of a source, in a batch for each destination.
 pub struct Batcher {
     now: i64,
+    /// The time by AWS's clock, which is what CloudWatch judges an event's age by.
+    true_now: i64,
     open: Vec<OpenBatch>,
     done: BatchSet,
     bytes: usize,
@@ -48,6 +52,7 @@ impl Batcher {
     pub fn new(now_millis: i64) -> Self {
         Self {
             now: now_millis,
+            true_now: now_millis,
             open: Vec::new(),
             done: BatchSet::new(),
             bytes: 0,
@@ -59,6 +64,12 @@ impl Batcher {
         }
     }
 
+    /// Takes into account that AWS's clock is this far ahead of the node's.
+    pub fn with_clock_skew(mut self, seconds: i64) -> Self {
+        self.true_now = self.now + seconds * 1000;
+        self
+    }
+
     /// Makes the read end at about this many bytes of events.
     pub fn limited_to(mut self, bytes: usize) -> Self {
         self.limit = self.limit.min(bytes);
@@ -68,6 +79,11 @@ impl Batcher {
     /// Ends the read early, as when it has taken too long.
     pub fn end_turn(&mut self) {
         self.limit = 0;
+    }
+
+    /// Returns the size of the events so far, as CloudWatch counts it.
+    pub fn bytes(&self) -> usize {
+        self.bytes
     }
 
     /// Returns how many more bytes of events make the read full.
@@ -113,10 +129,10 @@ impl Batcher {
         if size == EVENT_OVERHEAD {
             return;
         }
-        let timestamp = if millis > self.now + NEWEST {
-            self.now
+        let timestamp = if millis > self.true_now + NEWEST {
+            self.true_now
         } else {
-            millis.max(self.now - OLDEST)
+            millis.max(self.true_now - OLDEST)
         };
         self.restamped += u64::from(timestamp != millis);
         self.batch_for(destination, timestamp, size)
@@ -213,6 +229,17 @@ impl Batcher {
     }
 }
 
+/// Packs some of the events of one batch into a batch of their own. There must be at least one.
+pub(super) fn repack(destination: &Arc<Destination>, events: &[LogEvent]) -> Batch {
+    let mut batch = OpenBatch::new(destination.clone(), events[0].timestamp, 0);
+    for event in events {
+        let message = Escaped::new(&event.message);
+        let size = message.size() + EVENT_OVERHEAD;
+        batch.push(event.timestamp, &message, &Escaped::default(), size);
+    }
+    batch.close()
+}
+
 /// Splits text in the middle, between two characters.
 pub fn halves(text: &str) -> (&str, &str) {
     text.split_at(text.ceil_char_boundary(text.len() / 2))
@@ -223,6 +250,9 @@ struct OpenBatch {
     body: Vec<u8>,
     /// Each event's time and its range in `body`, including the trailing comma.
     events: Vec<(i64, Range<usize>)>,
+    /// Where the last event's text before its message is. Busy logs have many lines in each
+    /// millisecond, and copying that text is cheaper than writing the time again.
+    last_prefix: Range<usize>,
     bytes: usize,
     earliest: i64,
     latest: i64,
@@ -244,6 +274,7 @@ impl OpenBatch {
             destination,
             body,
             events: Vec::new(),
+            last_prefix: 0..0,
             bytes: 0,
             earliest: timestamp,
             latest: timestamp,
@@ -258,9 +289,18 @@ impl OpenBatch {
 
     fn push(&mut self, timestamp: i64, message: &Escaped, suffix: &Escaped, size: usize) {
         let start = self.body.len();
-        self.body.extend_from_slice(br#"{"timestamp":"#);
-        write_json(&mut self.body, &timestamp);
-        self.body.extend_from_slice(br#","message":""#);
+        if self
+            .events
+            .last()
+            .is_some_and(|(last, _)| *last == timestamp)
+        {
+            self.body.extend_from_within(self.last_prefix.clone());
+        } else {
+            self.body.extend_from_slice(br#"{"timestamp":"#);
+            write_json(&mut self.body, &timestamp);
+            self.body.extend_from_slice(br#","message":""#);
+            self.last_prefix = start..self.body.len();
+        }
         self.body.extend_from_slice(message.bytes());
         self.body.extend_from_slice(suffix.bytes());
         self.body.extend_from_slice(br#""},"#);

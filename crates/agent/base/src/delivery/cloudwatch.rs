@@ -1,19 +1,21 @@
 //! Delivers batches to CloudWatch Logs, and creates the groups and streams that they need.
 
 use std::collections::HashMap;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use tokio::sync::Mutex;
+use tokio::time::{Instant, timeout_at};
+use tokio_util::sync::CancellationToken;
 
 use super::batch::{Batch, Destination};
 use super::collector::Failure;
 pub use super::groups::{GroupSettings, LogGroups};
 use crate::aws::{self, Service};
 use crate::status::{AgentStatus, DropReason};
+use crate::sync::lock;
 
 pub const SERVICE: Service = Service {
     name: "logs",
@@ -21,6 +23,8 @@ pub const SERVICE: Service = Service {
     endpoint_variable: "AWS_ENDPOINT_URL_CLOUDWATCH_LOGS",
 };
 const SETTINGS_RETRY: Duration = Duration::from_secs(60);
+/// A group's first logs wait this long for its key and retention.
+const SETTINGS_WAIT: Duration = Duration::from_secs(2);
 /// Senders of embedded metrics name their own log groups, so the number that is remembered needs a
 /// bound.
 const REMEMBERED_GROUPS: usize = 4096;
@@ -29,16 +33,31 @@ const REMEMBERED_GROUPS: usize = 4096;
 pub struct CloudWatch {
     client: aws::Client,
     groups: LogGroups,
-    /// A group maps to `None` once its settings have been applied in this run, and otherwise to the
-    /// time of the next attempt.
-    configured: Mutex<HashMap<String, Option<Instant>>>,
+    configured: Mutex<HashMap<String, SettingsAttempt>>,
     status: Arc<AgentStatus>,
+}
+
+/// The last attempt to apply a group's settings.
+#[derive(Clone)]
+struct SettingsAttempt {
+    ended: CancellationToken,
+    /// Logs wait for the attempt's end until this time.
+    wait_until: Instant,
+    /// This is set once the attempt has failed.
+    retry_at: Option<Instant>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct PutResponse {
     rejected_log_events_info: Rejected,
+    rejected_entity_info: Option<RejectedEntity>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct RejectedEntity {
+    error_type: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -61,14 +80,12 @@ impl CloudWatch {
 
     /// Sends one batch. Its stream is created only when the call finds it missing, because
     /// CreateLogStream has a hundredth of the quota of PutLogEvents.
-    pub async fn send(&self, batch: &Batch) -> Result<(), Failure> {
+    pub async fn send(self: &Arc<Self>, batch: &Batch) -> Result<(), Failure> {
         let group = &batch.destination.log_group_name;
         self.configure(group).await;
         let mut response = self.put(batch).await;
         if response.as_ref().is_err_and(is_missing) {
-            self.create_stream(&batch.destination)
-                .await
-                .map_err(|error| failure(&error))?;
+            self.create_stream(&batch.destination).await?;
             self.configure(group).await;
             response = self.put(batch).await;
         }
@@ -77,10 +94,8 @@ impl CloudWatch {
                 self.count(batch, &response);
                 Ok(())
             }
-            Err(error) if matches!(error.code.as_str(), "InvalidParameter" | "Http413") => {
-                Err(Failure::Invalid)
-            }
-            Err(error) => Err(failure(&error)),
+            Err(error) if is_invalid(&error) => Err(Failure::Invalid),
+            Err(error) => Err(failure(&error, Failure::Unavailable)),
         }
     }
 
@@ -99,14 +114,22 @@ impl CloudWatch {
             .client
             .call("PutLogEvents", &headers, batch.body.clone())
             .await;
+        self.status
+            .clock_skew_seconds
+            .set(self.client.clock_skew_seconds());
         self.record_outcome("PutLogEvents", &batch.destination.log_group_name, outcome)
     }
 
-    /// Counts the events that CloudWatch stored, and those that it rejected for their time.
+    /// Counts the events that CloudWatch stored, and what it rejected.
     fn count(&self, batch: &Batch, response: &[u8]) {
-        let rejected = serde_json::from_slice::<PutResponse>(response)
-            .unwrap_or_default()
-            .rejected_log_events_info;
+        let response = serde_json::from_slice::<PutResponse>(response).unwrap_or_default();
+        if let Some(RejectedEntity { error_type }) = &response.rejected_entity_info {
+            self.status.entity_rejected(format_args!(
+                "CloudWatch stores the events of {} without their entity: {error_type}",
+                batch.destination
+            ));
+        }
+        let rejected = response.rejected_log_events_info;
         let end = rejected
             .too_new_log_event_start_index
             .unwrap_or(batch.events)
@@ -138,16 +161,21 @@ impl CloudWatch {
         self.status.sent_bytes.inc_by(batch.bytes as u64);
     }
 
-    async fn create_stream(&self, destination: &Destination) -> Result<(), aws::Error> {
+    async fn create_stream(&self, destination: &Destination) -> Result<(), Failure> {
         let group = &destination.log_group_name;
         let stream = json!({"logGroupName": group, "logStreamName": destination.log_stream_name});
         let mut outcome = self.create("CreateLogStream", group, &stream).await;
         if outcome.as_ref().is_err_and(is_missing) {
-            self.create_group(destination).await?;
-            self.configured.lock().await.remove(group);
+            self.create_group(destination)
+                .await
+                .map_err(|error| failure(&error, Failure::Action("CreateLogGroup")))?;
+            lock(&self.configured).remove(group);
             outcome = self.create("CreateLogStream", group, &stream).await;
         }
-        outcome.map(drop)
+        outcome.map_err(|error| failure(&error, Failure::Action("CreateLogStream")))?;
+        // Somebody else may have created the group that this agent could not.
+        self.status.resolve_problem(&topic("CreateLogGroup", group));
+        Ok(())
     }
 
     async fn create_group(&self, destination: &Destination) -> Result<bool, aws::Error> {
@@ -187,16 +215,37 @@ impl CloudWatch {
         }
     }
 
-    /// Sets a group's retention and key, once in a run. A failure is reported and retried, and
-    /// holds no logs back.
-    async fn configure(&self, group: &str) {
-        let mut configured = self.configured.lock().await;
-        if configured
-            .get(group)
-            .is_some_and(|retry| retry.is_none_or(|at| Instant::now() < at))
-        {
-            return;
-        }
+    /// Has a group's retention and key set, once in a run. A failure is reported and retried. Only
+    /// that group's logs wait, only for the first attempt, and only briefly.
+    async fn configure(self: &Arc<Self>, group: &str) {
+        let now = Instant::now();
+        let attempt = {
+            let mut configured = lock(&self.configured);
+            match configured.get(group) {
+                Some(last) if last.retry_at.is_none_or(|at| now < at) => last.clone(),
+                last => {
+                    let attempt = SettingsAttempt {
+                        ended: CancellationToken::new(),
+                        wait_until: last.map_or(now + SETTINGS_WAIT, |last| last.wait_until),
+                        retry_at: None,
+                    };
+                    if configured.len() >= REMEMBERED_GROUPS {
+                        configured.clear();
+                    }
+                    configured.insert(group.to_owned(), attempt.clone());
+                    tokio::spawn(
+                        self.clone()
+                            .apply_settings(group.to_owned(), attempt.ended.clone()),
+                    );
+                    attempt
+                }
+            }
+        };
+        let _ = timeout_at(attempt.wait_until, attempt.ended.cancelled()).await;
+    }
+
+    async fn apply_settings(self: Arc<Self>, group: String, ended: CancellationToken) {
+        let group = group.as_str();
         let settings = self.groups.settings(group);
         let requests = [
             settings.kms_key_id.as_ref().map(|key| {
@@ -212,20 +261,17 @@ impl CloudWatch {
                 )
             }),
         ];
-        let mut retry = None;
+        let mut has_failed = false;
         for (action, request) in requests.into_iter().flatten() {
-            if self
+            has_failed |= self
                 .call(action, group, request.to_string().into())
                 .await
-                .is_err()
-            {
-                retry = Some(Instant::now() + SETTINGS_RETRY);
-            }
+                .is_err();
         }
-        if configured.len() >= REMEMBERED_GROUPS {
-            configured.clear();
+        if let Some(attempt) = lock(&self.configured).get_mut(group).filter(|_| has_failed) {
+            attempt.retry_at = Some(Instant::now() + SETTINGS_RETRY);
         }
-        configured.insert(group.to_owned(), retry);
+        ended.cancel();
     }
 
     async fn call(&self, action: &str, group: &str, body: Bytes) -> Result<Bytes, aws::Error> {
@@ -240,7 +286,7 @@ impl CloudWatch {
         outcome: Result<Bytes, aws::Error>,
     ) -> Result<Bytes, aws::Error> {
         let iam_action = format!("logs:{action}");
-        let topic = format!("{iam_action} on {group}");
+        let topic = topic(action, group);
         match &outcome {
             Err(error) if !is_missing(error) && error.code != "ResourceAlreadyExists" => {
                 self.status.aws_error(&iam_action, &error.code);
@@ -267,7 +313,20 @@ fn is_missing(error: &aws::Error) -> bool {
     error.code == "ResourceNotFound"
 }
 
-fn failure(error: &aws::Error) -> Failure {
+fn is_invalid(error: &aws::Error) -> bool {
+    matches!(
+        error.code.as_str(),
+        "InvalidParameter" | "Validation" | "Serialization" | "Http413"
+    )
+}
+
+/// Returns the name of the problem of one action on one group.
+fn topic(action: &str, group: &str) -> String {
+    format!("logs:{action} on {group}")
+}
+
+/// Sorts an error into a refusal, or else what a passing fault of its action means.
+fn failure(error: &aws::Error, passing: Failure) -> Failure {
     let of_this_group = [
         "ResourceNotFound",
         "InvalidParameter",
@@ -277,6 +336,6 @@ fn failure(error: &aws::Error) -> Failure {
     if error.is_denied() || of_this_group.contains(&error.code.as_str()) {
         Failure::Refused
     } else {
-        Failure::Unavailable
+        passing
     }
 }

@@ -2,41 +2,50 @@
 //! acknowledgement.
 //!
 //! The collector is synchronous and is told the time. [`Collector::step`] hands out batches to
-//! send, and [`Collector::delivered`] takes the outcome back.
+//! send, and [`Collector::delivered`] takes the outcome back. Four times a second a step goes round
+//! all sources. Any other step, and any outcome, costs the same however many sources there are.
 //!
-//! Logs are lost only when a file is truncated or deleted before the agent has it open, when
-//! CloudWatch rejects them for good, or when both the spool and the allowance for deleted files are
-//! used up. Each case is counted.
+//! Trouble stays in its scope. A source whose streams work is delivered within its flush interval
+//! and five seconds, whatever happens to the others:
+//!
+//! | What is shared | How |
+//! |---|---|
+//! | Pauses | Only a stream that has failed waits: `backoffs` |
+//! | Calls in flight | Working, new and failing streams take turns, and a call that hangs gives up its place: `calls`, `turns` |
+//! | Memory | A failed read is let go, and what cannot be takes at most half: `outcomes` |
+//! | The spool | Each stream has a queue, and each group a share: `spool`, `spooling` |
 
+mod outcomes;
 mod spooling;
+mod turns;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
+use self::turns::Lanes;
+use super::backoffs::Backoffs;
+pub use super::backoffs::Failure;
 use super::batch::BatchSet;
+use super::calls::{CallId, Calls};
 use super::checkpoints::Checkpoints;
 use super::source::{Source, SourceContext};
-use super::source_state::{BUSY_POLL, Retry, SourceReadiness, SourceState, size};
+use super::source_state::{BUSY_POLL, SourceState};
 use super::spool::Spool;
-use crate::status::{AgentStatus, DropReason};
+use super::suspects::Acceptances;
+use crate::status::AgentStatus;
 
-/// Jitter can make a pause up to twice this long.
-const LONGEST_OUTAGE_PAUSE: Duration = Duration::from_millis(2500);
-const LONGEST_REFUSAL_PAUSE: Duration = Duration::from_secs(10);
-const INVALID_ATTEMPTS: u32 = 3;
 /// This long after the start, every source that still exists has been found again. The checkpoints
 /// of the others are removed.
 const FORGET_UNCLAIMED_AFTER: Duration = Duration::from_secs(3600);
-const SPOOL: &str = "spool";
 
 /// The limits on the calls, memory and disk space that delivery may use.
 #[derive(Clone, Debug)]
 pub struct DeliveryLimits {
-    /// The number of calls that may be in flight at once.
+    /// The number of calls that may be in flight at once, not counting those that are overdue.
     pub calls: usize,
     /// The memory for batches that are not yet acknowledged.
     pub buffer_bytes: usize,
@@ -53,9 +62,11 @@ pub trait Discovery: Send {
     fn discover(&mut self, sources: &mut Sources, context: &SourceContext);
 }
 
+type Key = Arc<str>;
+
 /// The sources that are being read, by their keys. A source's key also names its checkpoint.
 pub struct Sources {
-    states: BTreeMap<String, SourceState>,
+    states: BTreeMap<Key, SourceState>,
     pub checkpoints: Checkpoints,
 }
 
@@ -66,26 +77,17 @@ impl Sources {
 
     pub fn add(&mut self, key: String, source: impl Source + 'static, now: Instant) {
         self.states
-            .insert(key, SourceState::new(Box::new(source), now));
+            .insert(key.into(), SourceState::new(Box::new(source), now));
     }
 }
 
-/// The batches of one source that are being sent. Each is taken off the front when it is
-/// acknowledged.
+/// Batches of one source for one stream, to be sent one after the other. Each is taken off the
+/// front when it is acknowledged.
 pub struct Delivery {
-    key: String,
+    key: Key,
+    call: CallId,
+    sent: usize,
     pub batches: BatchSet,
-}
-
-/// Why a call failed, which decides whether one source or all of them back off.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Failure {
-    /// Every call would fail, because of throttling, an outage or a lack of credentials.
-    Unavailable,
-    /// This log group is refused, but calls for other groups may still pass.
-    Refused,
-    /// CloudWatch objects to the batch itself.
-    Invalid,
 }
 
 /// Decides which source is read next, and what happens to its batches after a call.
@@ -93,14 +95,21 @@ pub struct Collector {
     pub sources: Sources,
     discoveries: Vec<Box<dyn Discovery>>,
     limits: DeliveryLimits,
+    lanes: Lanes,
+    calls: Calls,
+    backoffs: Backoffs,
+    acceptances: Acceptances,
     spool: Option<Spool>,
-    spool_retry: Retry,
-    /// The backoff for failures that affect every source.
-    outage: Retry,
+    /// The sources that are about to lose logs, in the order in which they are spooled.
+    endangered: VecDeque<Key>,
+    /// The size of all pending reads.
+    buffered_bytes: usize,
+    /// Deleted files were over their allowance at the last round.
+    holds_too_much: bool,
     status: Arc<AgentStatus>,
     closing: bool,
-    turns: u64,
-    next_discovery: Instant,
+    has_given_up: bool,
+    next_round: Instant,
     forget_at: Option<Instant>,
 }
 
@@ -112,26 +121,25 @@ impl Collector {
         status: Arc<AgentStatus>,
         now: Instant,
     ) -> Self {
-        let checkpoints = Checkpoints::open(state.as_deref(), status.clone());
-        let mut sources = Sources {
-            states: BTreeMap::new(),
-            checkpoints,
-        };
-        let spool = state.map(|state| Spool::open(&state, limits.spool_bytes, status.clone()));
-        if let Some(spool) = &spool {
-            sources.add(SPOOL.to_owned(), spool.clone(), now);
-        }
         Self {
-            sources,
+            sources: Sources {
+                states: BTreeMap::new(),
+                checkpoints: Checkpoints::open(state.as_deref(), status.clone()),
+            },
             discoveries: Vec::new(),
+            lanes: Lanes::default(),
+            calls: Calls::new(limits.calls),
+            backoffs: Backoffs::default(),
+            acceptances: Acceptances::default(),
+            spool: state.map(|state| Spool::open(&state, limits.spool_bytes, status.clone())),
+            endangered: VecDeque::new(),
+            buffered_bytes: 0,
+            holds_too_much: false,
             limits,
-            spool,
-            spool_retry: Retry::default(),
-            outage: Retry::default(),
             status,
             closing: false,
-            turns: 0,
-            next_discovery: now,
+            has_given_up: false,
+            next_round: now,
             forget_at: Some(now + FORGET_UNCLAIMED_AFTER),
         }
     }
@@ -143,71 +151,32 @@ impl Collector {
     /// Returns the batches to deliver, and how long to wait for an outcome before the next step.
     pub fn step(&mut self, now: Instant) -> (Vec<Delivery>, Duration) {
         let status = self.status.clone();
-        let context = SourceContext {
-            now,
-            closing: self.closing,
-            status: &status,
-        };
-        self.discover(&context);
-        self.poll(&context);
-        let mut moved = self.spool_at_risk(&context);
-        let mut deliveries = Vec::new();
-        for (key, readiness) in self.ready(&context) {
-            if self.may_call(readiness, now) {
-                moved |= self.take_turn(key, &context, &mut deliveries);
-            }
+        let context = &self.context(&status, now);
+        if now >= self.next_round {
+            self.next_round = now + BUSY_POLL;
+            self.go_round(context);
         }
-        self.measure(now);
-        (deliveries, if moved { Duration::ZERO } else { BUSY_POLL })
+        let mut has_more = self.resume_spool(context);
+        has_more |= self.spool_endangered(context);
+        let mut deliveries = Vec::new();
+        has_more |= self.take_turns(context, &mut deliveries);
+        status.buffered_bytes.set(self.buffered_bytes as i64);
+        status.record_heartbeat();
+        let wait = if has_more {
+            Duration::ZERO
+        } else {
+            self.next_round - now
+        };
+        (deliveries, wait)
     }
 
-    /// Takes back a delivery, from which the acknowledged batches have been removed. If none is
-    /// left, the source's checkpoint moves.
-    pub fn delivered(&mut self, delivery: Delivery, outcome: Result<(), Failure>, now: Instant) {
-        let Delivery { key, mut batches } = delivery;
-        let Some(state) = self.sources.states.get_mut(&key) else {
-            return;
-        };
-        state.in_flight = None;
-        match outcome {
-            Ok(()) => {
-                self.outage = Retry::default();
-                state.retry = Retry::default();
-            }
-            Err(Failure::Unavailable) => {
-                self.outage.fail(now, LONGEST_OUTAGE_PAUSE);
-                state.retry.fail(now, LONGEST_OUTAGE_PAUSE);
-            }
-            Err(failure) => {
-                self.outage = Retry::default();
-                state.retry.fail(now, LONGEST_REFUSAL_PAUSE);
-                state.invalid_attempts += u32::from(failure == Failure::Invalid);
-            }
-        }
-        if outcome == Err(Failure::Invalid)
-            && state.invalid_attempts >= INVALID_ATTEMPTS
-            && let Some(batch) = batches.pop_front()
-        {
-            let detail = format!(
-                "CloudWatch calls their batch for {} invalid",
-                batch.destination.log_stream_name
-            );
-            self.status
-                .dropped(DropReason::Invalid, batch.events as u64, detail);
-            state.invalid_attempts = 0;
-        }
-        if batches.is_empty() {
-            let status = self.status.clone();
-            self.commit(
-                &key,
-                &SourceContext {
-                    now,
-                    closing: self.closing,
-                    status: &status,
-                },
-            );
-        } else {
-            state.put_back(batches);
+    /// Sends each line as soon as it is seen from now on, because the node may be gone any moment.
+    pub fn hurry(&mut self, now: Instant) {
+        self.limits.flush_interval = Duration::ZERO;
+        self.next_round = now;
+        for state in self.sources.states.values_mut() {
+            state.next_flush = now;
+            state.poll_soon(now);
         }
     }
 
@@ -215,47 +184,57 @@ impl Collector {
     /// still incomplete.
     pub fn close(&mut self, now: Instant) {
         self.closing = true;
-        self.next_discovery = now;
-        self.sources
-            .states
-            .values_mut()
-            .for_each(|state| state.poll_soon(now));
+        self.hurry(now);
     }
 
     /// Stops waiting for the calls in flight, and spools whatever would otherwise be lost when this
     /// process ends.
     pub fn give_up(&mut self, now: Instant) {
-        for state in self
-            .sources
-            .states
-            .values_mut()
-            .filter(|state| state.in_flight.is_some())
-        {
-            state.in_flight = None;
-            state.source.rewind();
+        self.closing = true;
+        self.has_given_up = true;
+        self.calls.clear();
+        let states = self.sources.states.values_mut();
+        let reads = states.filter_map(|state| state.pending.as_mut());
+        for part in reads.flat_map(|read| &mut read.parts) {
+            part.call = None;
         }
-        self.outage.fail(now, LONGEST_OUTAGE_PAUSE);
         let status = self.status.clone();
-        while self.spool_at_risk(&SourceContext {
-            now,
-            closing: true,
-            status: &status,
-        }) {}
+        let context = &self.context(&status, now);
+        self.find_endangered(context);
+        while self.spool_endangered(context) {}
+        self.measure(now);
     }
 
     /// Says whether everything had been acknowledged as of the last step.
     pub fn is_drained(&self) -> bool {
-        self.sources
-            .states
-            .values()
-            .all(|state| state.in_flight.is_none() && (state.flushed || !state.has_work()))
+        let mut states = self.sources.states.values();
+        self.calls.is_empty()
+            && self.spool.as_ref().is_none_or(Spool::is_resumed)
+            && !self.lanes.has_waiting()
+            && states.all(|state| state.pending.is_none() && (state.flushed || !state.has_work()))
+    }
+
+    fn context<'a>(&self, status: &'a AgentStatus, now: Instant) -> SourceContext<'a> {
+        SourceContext {
+            now,
+            closing: self.closing,
+            status,
+        }
+    }
+
+    /// Does all that takes a look at every source.
+    fn go_round(&mut self, context: &SourceContext) {
+        self.discover(context);
+        self.poll(context);
+        self.backoffs.forget_old(context.now);
+        self.acceptances.forget_old(context.now);
+        self.release_stuck_reads(context);
+        self.find_endangered(context);
+        self.fill_lanes(context);
+        self.measure(context.now);
     }
 
     fn discover(&mut self, context: &SourceContext) {
-        if context.now < self.next_discovery {
-            return;
-        }
-        self.next_discovery = context.now + BUSY_POLL;
         self.discoveries
             .iter_mut()
             .for_each(|discovery| discovery.discover(&mut self.sources, context));
@@ -282,121 +261,18 @@ impl Collector {
             checkpoints,
         } = &mut self.sources;
         states.retain(|key, state| {
-            state.poll(key, context);
-            let over = state.backlog.ended && state.in_flight.is_none() && !state.has_work();
-            if over {
+            state.poll(key, checkpoints, context);
+            let over = state.backlog.ended && !state.has_work();
+            if over && !state.is_spool {
                 checkpoints.set(key, &Value::Null);
             }
             !over
         });
     }
 
-    /// Lists the sources that are worth a call, starting with the one that has waited longest.
-    fn ready(&self, context: &SourceContext) -> Vec<(String, SourceReadiness)> {
-        let states = self
-            .sources
-            .states
-            .iter()
-            .map(|(key, state)| (state.last_turn, key, state.readiness(context)));
-        let mut ready: Vec<_> = states
-            .filter(|(.., readiness)| *readiness != SourceReadiness::No)
-            .collect();
-        ready.sort_by_key(|(last_turn, ..)| *last_turn);
-        ready
-            .into_iter()
-            .map(|(_, key, readiness)| (key.clone(), readiness))
-            .collect()
-    }
-
-    fn may_call(&self, readiness: SourceReadiness, now: Instant) -> bool {
-        let calls = self
-            .sources
-            .states
-            .values()
-            .filter(|state| state.in_flight.is_some())
-            .count();
-        let most = if readiness == SourceReadiness::Now && !self.outage.is_failing() {
-            self.limits.calls
-        } else {
-            1
-        };
-        calls < most
-            && self.outage.allows(now)
-            && (calls == 0 || self.buffered_bytes() < self.limits.buffer_bytes)
-    }
-
-    fn buffered_bytes(&self) -> usize {
-        self.sources
-            .states
-            .values()
-            .map(SourceState::buffered_bytes)
-            .sum()
-    }
-
-    /// Reads one source. Returns whether it moved on without a call, as it does when all that it
-    /// read was filtered out.
-    fn take_turn(
-        &mut self,
-        key: String,
-        context: &SourceContext,
-        deliveries: &mut Vec<Delivery>,
-    ) -> bool {
-        self.turns += 1;
-        self.discard_remainders_over_budget();
-        let Some(state) = self.sources.states.get_mut(&key) else {
-            return false;
-        };
-        state.last_turn = self.turns;
-        let Some(batches) = state.read(&key, context) else {
-            return false;
-        };
-        if batches.is_empty() {
-            self.commit(&key, context);
-            return true;
-        }
-        state.set_next_flush(context.now + self.limits.flush_interval);
-        state.in_flight = Some(size(&batches));
-        deliveries.push(Delivery { key, batches });
-        false
-    }
-
-    /// If the rests of partly delivered reads alone exceed the memory budget, discards the largest.
-    /// Its source is read again, which repeats the part that was delivered but loses nothing.
-    fn discard_remainders_over_budget(&mut self) {
-        let states = &mut self.sources.states;
-        while states
-            .values()
-            .map(|state| size(&state.remainder))
-            .sum::<usize>()
-            > self.limits.buffer_bytes
-        {
-            let Some(state) = states
-                .values_mut()
-                .max_by_key(|state| size(&state.remainder))
-            else {
-                return;
-            };
-            state.remainder.clear();
-            state.source.rewind();
-        }
-    }
-
-    fn commit(&mut self, key: &str, context: &SourceContext) {
-        let Sources {
-            states,
-            checkpoints,
-        } = &mut self.sources;
-        let Some(state) = states.get_mut(key) else {
-            return;
-        };
-        if let Some(position) = state.commit(context) {
-            checkpoints.set(key, &position);
-        }
-        state.poll(key, context);
-    }
-
-    fn measure(&self, now: Instant) {
+    fn measure(&mut self, now: Instant) {
         let states = || self.sources.states.values();
+        self.buffered_bytes = states().map(|state| state.counted_bytes).sum();
         let oldest = states().filter_map(|state| state.behind_since).min();
         self.status
             .lag_seconds
@@ -404,10 +280,8 @@ impl Collector {
         self.status
             .lag_bytes
             .set(states().map(|state| state.backlog.bytes as i64).sum());
-        self.status.buffered_bytes.set(self.buffered_bytes() as i64);
         self.status
             .sources
-            .set((states().count() - usize::from(self.spool.is_some())) as i64);
-        self.status.record_heartbeat();
+            .set(states().filter(|state| !state.is_spool).count() as i64);
     }
 }

@@ -86,7 +86,7 @@ pub fn run(
     }
 }
 
-async fn deliver(cloudwatch: &CloudWatch, delivery: &mut Delivery) -> Result<(), Failure> {
+async fn deliver(cloudwatch: &Arc<CloudWatch>, delivery: &mut Delivery) -> Result<(), Failure> {
     while let Some(batch) = delivery.batches.front() {
         cloudwatch.send(batch).await?;
         delivery.batches.pop_front();

@@ -1,6 +1,7 @@
 //! Queues of finished EMF records, which the collector delivers like any source of logs.
 
 use std::collections::VecDeque;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -20,9 +21,6 @@ const PAUSE: Duration = Duration::from_millis(100);
 /// [`MetricSink::room`] waits this long for the collector, which spools a full queue if it cannot
 /// send it.
 const STALL_TIMEOUT: Duration = Duration::from_secs(5);
-/// Each log stream takes a call, and a source makes one call at a time. This limit keeps a queue's
-/// turn short.
-const STREAMS_IN_A_TURN: usize = 16;
 
 struct QueuedEvent {
     destination: Arc<Destination>,
@@ -40,6 +38,10 @@ impl QueuedEvent {
 struct Queue {
     events: VecDeque<QueuedEvent>,
     bytes: usize,
+    /// The collector has read this many events, and they are not yet acknowledged.
+    taken: usize,
+    /// The last read was not delivered.
+    failing: bool,
     /// [`MetricSink::room`] has timed out, and nothing has been delivered since.
     stalled: bool,
     closed: bool,
@@ -49,6 +51,8 @@ struct Queue {
 #[derive(Clone)]
 pub struct MetricSinks {
     sinks: Arc<Mutex<Vec<MetricSink>>>,
+    /// What is queued in all the sinks for groups that senders named.
+    named_bytes: Arc<AtomicUsize>,
     filter: Arc<MetricFilter>,
     status: Arc<AgentStatus>,
 }
@@ -57,6 +61,7 @@ impl MetricSinks {
     pub fn new(filter: MetricFilter, status: Arc<AgentStatus>) -> Self {
         Self {
             sinks: Arc::default(),
+            named_bytes: Arc::default(),
             filter: Arc::new(filter),
             status,
         }
@@ -66,47 +71,37 @@ impl MetricSinks {
     /// own retries.
     pub fn sink(&self, name: &'static str, limit_bytes: usize) -> MetricSink {
         let mut sinks = lock(&self.sinks);
-        let found = sinks
-            .iter()
-            .find(|sink| sink.name == name && sink.group.is_none())
-            .cloned();
-        found.unwrap_or_else(|| {
-            let filter = self.filter.clone();
-            let status = self.status.clone();
-            sinks
-                .push_mut(MetricSink {
-                    name,
-                    group: None,
-                    limit_bytes,
-                    queue: Arc::default(),
-                    filter,
-                    status,
-                })
-                .clone()
-        })
+        let found = sinks.iter().find(|sink| *sink.key == *name).cloned();
+        found.unwrap_or_else(|| sinks.push_mut(self.create(name, None, limit_bytes)).clone())
     }
 
     /// Creates a sink for a log group that a sender named. IAM may deny that group for ever, so its
-    /// records are never spooled.
+    /// records are not spooled in an outage.
     pub fn sink_for_group(
         &self,
         name: &'static str,
         group: &str,
         limit_bytes: usize,
     ) -> MetricSink {
-        let group = Some(group.into());
-        let filter = self.filter.clone();
-        let status = self.status.clone();
-        lock(&self.sinks)
-            .push_mut(MetricSink {
-                name,
-                group,
-                limit_bytes,
-                queue: Arc::default(),
-                filter,
-                status,
-            })
-            .clone()
+        let sink = self.create(name, Some(group), limit_bytes);
+        lock(&self.sinks).push_mut(sink).clone()
+    }
+
+    /// Returns the size of the records in all the sinks of [`MetricSinks::sink_for_group`].
+    pub fn bytes_for_groups(&self) -> usize {
+        self.named_bytes.load(Ordering::Relaxed)
+    }
+
+    fn create(&self, name: &'static str, group: Option<&str>, limit_bytes: usize) -> MetricSink {
+        MetricSink {
+            name,
+            key: group.map_or(name.into(), |group| format!("{name} for {group}").into()),
+            named_bytes: group.map(|_| self.named_bytes.clone()),
+            limit_bytes,
+            queue: Arc::default(),
+            filter: self.filter.clone(),
+            status: self.status.clone(),
+        }
     }
 }
 
@@ -115,18 +110,8 @@ impl Discovery for MetricSinks {
         let mut sinks = lock(&self.sinks);
         sinks.retain(|sink| !lock(&sink.queue).closed);
         for sink in sinks.iter() {
-            let key = sink.group.as_ref().map_or(sink.name.to_owned(), |group| {
-                format!("{} for {group}", sink.name)
-            });
-            if !sources.has(&key) {
-                sources.add(
-                    key,
-                    SinkSource {
-                        sink: sink.clone(),
-                        taken: 0,
-                    },
-                    context.now,
-                );
+            if !sources.has(&sink.key) {
+                sources.add(sink.key.to_string(), SinkSource(sink.clone()), context.now);
             }
         }
     }
@@ -136,7 +121,9 @@ impl Discovery for MetricSinks {
 #[derive(Clone)]
 pub struct MetricSink {
     name: &'static str,
-    group: Option<Arc<str>>,
+    key: Arc<str>,
+    /// If a sender named this sink's group, the total that its records count towards.
+    named_bytes: Option<Arc<AtomicUsize>>,
     limit_bytes: usize,
     queue: Arc<Mutex<Queue>>,
     filter: Arc<MetricFilter>,
@@ -183,6 +170,9 @@ impl MetricSink {
             );
         }
         queue.bytes += event.size();
+        if let Some(total) = &self.named_bytes {
+            total.fetch_add(event.size(), Ordering::Relaxed);
+        }
         queue.events.push_back(event);
     }
 
@@ -191,7 +181,9 @@ impl MetricSink {
     pub async fn room(&self) {
         let is_over_half_full = || {
             let queue = lock(&self.queue);
-            queue.bytes > self.limit_bytes / 2 && !queue.stalled
+            // A sender that waited for one failing group would hold back its records for others.
+            let is_futile = queue.stalled || queue.failing && self.named_bytes.is_some();
+            queue.bytes > self.limit_bytes / 2 && !is_futile
         };
         let started = tokio::time::Instant::now();
         while is_over_half_full() {
@@ -206,6 +198,29 @@ impl MetricSink {
         lock(&self.queue).bytes
     }
 
+    /// Says whether the last attempt to deliver its records failed.
+    pub fn is_failing(&self) -> bool {
+        lock(&self.queue).failing
+    }
+
+    /// Drops and counts the newest records until at most `bytes` are left, to make room for those
+    /// of another sink.
+    pub fn shrink_to(&self, bytes: usize) {
+        let mut queue = lock(&self.queue);
+        while queue.bytes > bytes
+            && let Some(event) = queue.events.pop_back()
+        {
+            self.release(&mut queue, event.size());
+            self.status.dropped_often(
+                DropReason::QueueFull,
+                self.name,
+                "their log group fails, and others need the room",
+            );
+        }
+        queue.events.shrink_to_fit();
+        queue.taken = queue.taken.min(queue.events.len());
+    }
+
     /// Closes the queue if it is empty, and returns whether it did. Nothing more may be sent to a
     /// closed queue.
     pub fn close_if_empty(&self) -> bool {
@@ -213,20 +228,25 @@ impl MetricSink {
         queue.closed = queue.events.is_empty();
         queue.closed
     }
+
+    fn release(&self, queue: &mut Queue, bytes: usize) {
+        queue.bytes -= bytes;
+        if let Some(total) = &self.named_bytes {
+            total.fetch_sub(bytes, Ordering::Relaxed);
+        }
+    }
 }
 
 /// The collector's view of one sink.
-struct SinkSource {
-    sink: MetricSink,
-    taken: usize,
-}
+struct SinkSource(MetricSink);
 
 impl Source for SinkSource {
-    fn poll(&mut self, _: &SourceContext) -> anyhow::Result<Backlog> {
-        let queue = lock(&self.sink.queue);
-        let at_risk = self.sink.group.is_none() && queue.bytes > self.sink.limit_bytes / 4;
+    fn poll(&mut self, context: &SourceContext) -> anyhow::Result<Backlog> {
+        let sink = &self.0;
+        let queue = lock(&sink.queue);
+        let is_short_of_time = context.closing || queue.bytes > sink.limit_bytes / 4;
         Ok(Backlog {
-            at_risk,
+            at_risk: sink.named_bytes.is_none() && is_short_of_time,
             expendable: true,
             ended: queue.closed,
             ..Backlog::of(queue.bytes as u64)
@@ -234,19 +254,12 @@ impl Source for SinkSource {
     }
 
     fn read(&mut self, batcher: &mut Batcher, _: &SourceContext) -> anyhow::Result<bool> {
-        let queue = lock(&self.sink.queue);
+        let mut queue = lock(&self.0.queue);
         let mut message = Escaped::default();
-        let mut streams = Vec::new();
-        self.taken = 0;
+        queue.taken = 0;
         while !batcher.is_full()
-            && let Some(event) = queue.events.get(self.taken)
+            && let Some(event) = queue.events.get(queue.taken)
         {
-            if !streams.contains(&&event.destination) {
-                if streams.len() == STREAMS_IN_A_TURN {
-                    break;
-                }
-                streams.push(&event.destination);
-            }
             message.clear();
             message.push(&event.message);
             batcher.push(
@@ -255,17 +268,24 @@ impl Source for SinkSource {
                 &message,
                 &Escaped::default(),
             );
-            self.taken += 1;
+            queue.taken += 1;
         }
-        Ok(self.taken < queue.events.len())
+        Ok(queue.taken < queue.events.len())
     }
 
     fn commit(&mut self) -> Option<Value> {
-        let mut queue = lock(&self.sink.queue);
-        let taken = std::mem::take(&mut self.taken).min(queue.events.len());
-        let sent: usize = queue.events.drain(..taken).map(|event| event.size()).sum();
-        queue.bytes -= sent;
+        let mut queue = lock(&self.0.queue);
+        let taken = std::mem::take(&mut queue.taken);
+        let sent = queue.events.drain(..taken).map(|event| event.size()).sum();
+        self.0.release(&mut queue, sent);
         queue.stalled = false;
+        queue.failing = false;
         None
+    }
+
+    fn rewind(&mut self) {
+        let mut queue = lock(&self.0.queue);
+        queue.taken = 0;
+        queue.failing = true;
     }
 }

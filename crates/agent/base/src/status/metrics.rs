@@ -12,7 +12,7 @@ use super::AgentStatus;
 pub enum DropReason {
     /// Their file was deleted, and neither the spool nor the allowance for deleted files had room.
     SpoolFull,
-    /// CloudWatch kept calling their batch invalid.
+    /// CloudWatch kept calling each of them invalid, and accepted others of their stream.
     Invalid,
     /// They are older than their log group's retention.
     Expired,
@@ -108,6 +108,11 @@ impl AgentStatus {
                 &self.lost_bytes,
             ),
             (
+                "logs_rejected_entities",
+                "Calls whose events CloudWatch stored without their entity",
+                &self.rejected_entities,
+            ),
+            (
                 "task_failures",
                 "Tasks of metrics and traces that failed",
                 &self.task_failures,
@@ -140,6 +145,11 @@ impl AgentStatus {
                 "logs_sources",
                 "Containers, file sets, journals and channels being read",
                 &self.sources,
+            ),
+            (
+                "clock_skew_seconds",
+                "How far AWS's clock is ahead of the node's, or 0 within a minute",
+                &self.clock_skew_seconds,
             ),
         ] {
             registry.register(name, help, gauge.clone());

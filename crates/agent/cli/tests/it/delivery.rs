@@ -1,5 +1,8 @@
 //! The program against the rules and the failures of CloudWatch Logs.
 
+mod access;
+mod scopes;
+
 use std::fs;
 
 use jiff::{SignedDuration, Timestamp};

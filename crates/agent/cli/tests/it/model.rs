@@ -1,15 +1,23 @@
-//! Random writes, rotations, truncations, deletions, outages and kills, against a model of what
-//! must arrive.
+//! Random writes, rotations, truncations, deletions, kills, outages and faults of single streams,
+//! groups and actions, against a model of what must arrive. [`scopes`] holds when it must.
 //!
 //! A line may be missing only if it was truncated away, or deleted while no agent could have saved
 //! it. It may arrive twice only if a kill came between its storing and its acknowledgement.
 
+mod faults;
+mod scopes;
+mod simulation;
+mod trials;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use joiner_agent_base::delivery::batch::Destination;
 use joiner_agent_base::delivery::collector::{Delivery, Failure};
 
+use self::faults::{Scope, Streams, THROTTLED_CREATION};
 use crate::node::{Container, Node, append, cri};
 use crate::rig::{Rig, events, limits, log_of};
 
@@ -28,6 +36,11 @@ struct World {
     logs: Vec<Log>,
     agent: Option<Rig>,
     outage: bool,
+    /// A fault that is narrower than an outage.
+    fault: Option<(Scope, Failure)>,
+    streams: Streams,
+    /// Where the last call went. A fault of a stream or a group is drawn from it.
+    last_called: Option<Arc<Destination>>,
     serial: usize,
     /// Lines of deleted files that only the running agent holds, and for how many ticks it has.
     orphans: Vec<(Vec<String>, usize)>,
@@ -39,8 +52,16 @@ struct World {
 impl World {
     fn new_log(&mut self) -> Log {
         self.serial += 1;
+        // The logs of kube-proxy go to a group of their own.
+        let pod = if self.random.bool() {
+            "web"
+        } else {
+            "kube-proxy"
+        };
         Log {
-            container: self.node.container("shop", &format!("web-{}", self.serial)),
+            container: self
+                .node
+                .container("shop", &format!("{pod}-{}", self.serial)),
             generations: vec![Vec::new()],
         }
     }
@@ -194,14 +215,21 @@ impl World {
             return;
         };
         for delivery in std::mem::take(&mut agent.in_flight) {
+            let destination = delivery.batches[0].destination.clone();
+            let fault = self.fault.as_ref();
+            let fault = fault.filter(|(scope, _)| self.streams.is_in(scope, &destination));
             if self.random.u8(..4) == 0 {
                 agent.in_flight.push(delivery);
             } else if self.outage {
                 agent.answer(delivery, Err(Failure::Unavailable));
+            } else if let Some((_, failure)) = fault {
+                agent.answer(delivery, Err(*failure));
             } else {
+                self.streams.create(&destination);
                 self.store(&delivery);
                 agent.answer(delivery, Ok(()));
             }
+            self.last_called = Some(destination);
         }
         agent.tick();
         self.orphans.iter_mut().for_each(|(_, ticks)| *ticks += 1);
@@ -211,6 +239,7 @@ impl World {
 
     fn settle(&mut self) {
         let outage = std::mem::take(&mut self.outage);
+        let fault = self.fault.take();
         if self.agent.is_none() {
             self.kill_or_start();
         }
@@ -227,6 +256,18 @@ impl World {
             self.tick();
         }
         self.outage = outage;
+        self.fault = fault;
+    }
+
+    fn draw_fault(&mut self) -> Option<(Scope, Failure)> {
+        let called = self.last_called.as_ref()?;
+        let failure = [Failure::Unavailable, Failure::Refused][self.random.usize(..2)];
+        match self.random.u8(..4) {
+            0 => Some((Scope::Creation, THROTTLED_CREATION)),
+            1 => Some((Scope::Group(called.log_group_name.clone()), failure)),
+            2 => Some((Scope::Stream(called.log_stream_name.clone()), failure)),
+            _ => None,
+        }
     }
 
     fn act(&mut self) {
@@ -240,6 +281,7 @@ impl World {
             65..73 => self.kill_or_start(),
             73..79 => self.outage ^= true,
             79..82 => (0..RESCUE_TICKS).for_each(|_| self.tick()),
+            82..87 => self.fault = self.draw_fault(),
             _ => self.tick(),
         }
     }
@@ -252,6 +294,9 @@ fn play(seed: u64) {
         logs: Vec::new(),
         agent: None,
         outage: false,
+        fault: None,
+        streams: Streams::default(),
+        last_called: None,
         serial: 0,
         orphans: Vec::new(),
         arrivals: BTreeMap::new(),
@@ -261,6 +306,7 @@ fn play(seed: u64) {
     world.logs = (0..2).map(|_| world.new_log()).collect();
     (0..200).for_each(|_| world.act());
     world.outage = false;
+    world.fault = None;
     world.settle();
     (0..RESCUE_TICKS).for_each(|_| world.tick());
     for (line, times) in &world.arrivals {

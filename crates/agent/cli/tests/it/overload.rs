@@ -149,20 +149,6 @@ fn a_quiet_container_is_served_while_loud_ones_are_behind_and_memory_stays_in_bu
 }
 
 #[test]
-fn a_batch_that_cloudwatch_keeps_calling_invalid_is_counted_and_stops_nothing() {
-    let node = Node::new();
-    let container = node.container("shop", "web");
-    let mut rig = Rig::start(&node, limits());
-    container.write("poison");
-    rig.run(60, Err(Failure::Invalid));
-    container.write("next");
-    assert_eq!(
-        (rig.drain(), rig.status.dropped_events(DropReason::Invalid)),
-        (vec!["next".to_owned()], 1)
-    );
-}
-
-#[test]
 fn batches_that_were_delivered_before_a_failure_are_not_repeated() {
     let node = Node::new();
     node.container("shop", "web")

@@ -1,8 +1,10 @@
 //! The rules of the CloudWatch Logs API.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::{SystemTime, UNIX_EPOCH};
 
+use jiff::civil::DateTime;
+use jiff::tz::Offset;
+use jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -10,6 +12,8 @@ use super::emf;
 
 const HOUR: i64 = 3_600_000;
 const DAY: i64 = 24 * HOUR;
+/// AWS refuses a signature whose time is further than this from its own.
+const SIGNATURE_LASTS: SignedDuration = SignedDuration::from_mins(5);
 const RETENTIONS: [i64; 22] = [
     1, 3, 5, 7, 14, 30, 60, 90, 120, 150, 180, 365, 400, 545, 731, 1096, 1827, 2192, 2557, 2922,
     3288, 3653,
@@ -53,6 +57,14 @@ pub struct Service {
     pub violations: Vec<ErrorReply>,
     /// How many calls the fault has failed.
     pub faults: usize,
+    /// Calls that are signed with this access key are refused.
+    pub revoked_key: Option<&'static str>,
+    /// How far the service's clock is ahead of this machine's.
+    pub clock_ahead_seconds: i64,
+    /// A batch is invalid if one of its events has this text.
+    pub poison: Option<&'static str>,
+    /// Each batch is stored, and answered with this reason for rejecting its entity.
+    pub entity_error: Option<&'static str>,
     /// The region that the last call was signed for.
     pub region: String,
     pub user_agents: BTreeSet<String>,
@@ -165,6 +177,27 @@ impl Service {
         }
     }
 
+    pub(super) fn now(&self) -> Timestamp {
+        Timestamp::now() + SignedDuration::from_secs(self.clock_ahead_seconds)
+    }
+
+    /// Checks the key and the time of a call's signature.
+    pub(super) fn authenticate(&self, authorization: &str, date: &str) -> Result<(), ErrorReply> {
+        let is_revoked = |key| authorization.contains(&format!("Credential={key}/"));
+        require(
+            !self.revoked_key.is_some_and(is_revoked),
+            "UnrecognizedClient",
+            "The security token included in the request is invalid.",
+        )?;
+        let signed = DateTime::strptime("%Y%m%dT%H%M%SZ", date);
+        let signed = signed.and_then(|time| Offset::UTC.to_timestamp(time)).ok();
+        require(
+            signed.is_none_or(|time| time.duration_since(self.now()).abs() <= SIGNATURE_LASTS),
+            "InvalidSignature",
+            "Signature expired.",
+        )
+    }
+
     pub(super) fn call(
         &mut self,
         action: &str,
@@ -188,6 +221,11 @@ impl Service {
                 message: "As the test asked.",
             });
         }
+        let is_poison = |event: &Event| self.poison.is_some_and(|it| event.message.contains(it));
+        valid(
+            !request.log_events.iter().any(is_poison),
+            "As the test asked.",
+        )?;
         let records = if embedded {
             request.log_events.clone()
         } else {
@@ -225,6 +263,7 @@ impl Service {
         if action == "CreateLogGroup" {
             return self.create_group(request);
         }
+        let now = self.now().as_millisecond();
         let group = found(
             self.groups.get_mut(&request.log_group_name),
             "The log group does not exist.",
@@ -238,7 +277,13 @@ impl Service {
             group.entities.insert(stream.clone(), entity);
         }
         match action {
-            "PutLogEvents" => return group.put(&stream, request.log_events),
+            "PutLogEvents" => {
+                let mut answer = group.put(&stream, request.log_events, now)?;
+                if let Some(error) = self.entity_error {
+                    answer["rejectedEntityInfo"] = json!({"errorType": error});
+                }
+                return Ok(answer);
+            }
             "CreateLogStream" => {
                 valid(
                     (1..=512).contains(&stream.chars().count()) && !stream.contains([':', '*']),
@@ -308,7 +353,7 @@ impl Service {
 }
 
 impl Group {
-    fn put(&mut self, stream: &str, mut events: Vec<Event>) -> Result<Value, ErrorReply> {
+    fn put(&mut self, stream: &str, mut events: Vec<Event>, now: i64) -> Result<Value, ErrorReply> {
         let stream = found(
             self.streams.get_mut(stream),
             "The log stream does not exist.",
@@ -337,10 +382,6 @@ impl Group {
             events[events.len() - 1].timestamp - events[0].timestamp <= DAY,
             "The batch spans over 24 hours.",
         )?;
-        let now = SystemTime::now()
-            .duration_since(UNIX_EPOCH)
-            .expect("it is after 1970")
-            .as_millis() as i64;
         let before = |time: i64| events.partition_point(|event| event.timestamp < time);
         let too_old = before(now - 14 * DAY);
         let end = before(now + 2 * HOUR);
