@@ -1,5 +1,6 @@
 //! The agent's own HTTP endpoints: `/healthz`, `/readyz` and `/metrics`.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,13 +10,21 @@ use axum::response::IntoResponse;
 use axum::routing::get;
 use axum::{Json, Router};
 use joiner_k8s_client::json::sorted;
+use joiner_k8s_server::Server;
 use serde_json::{Value, json};
 
 use crate::status::AgentStatus;
 
 const STUCK_AFTER: Duration = Duration::from_secs(120);
 
-pub fn routes(status: Arc<AgentStatus>) -> Router {
+/// Binds `address`, and serves the endpoints until the process ends.
+pub async fn start(address: SocketAddr, status: Arc<AgentStatus>) -> anyhow::Result<()> {
+    let listener = crate::listen::tcp(address).await?;
+    tokio::spawn(Server::new(listener, routes(status)).serve());
+    Ok(())
+}
+
+fn routes(status: Arc<AgentStatus>) -> Router {
     Router::new()
         .route("/healthz", get(live))
         .route("/readyz", get(ready))

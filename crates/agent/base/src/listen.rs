@@ -232,25 +232,19 @@ impl RateLimiter {
                 tokio::time::sleep(ACCEPT_RETRY).await;
                 continue;
             };
-            if let Some(permit) = self.connection() {
-                return (stream, peer, permit);
+            match self.connections.clone().try_acquire_owned() {
+                Ok(permit) => return (stream, peer, permit),
+                Err(_) => self.refuse_connection(),
             }
         }
     }
 
-    /// Returns a permit for one more connection, or counts a refusal.
-    pub fn connection(&self) -> Option<OwnedSemaphorePermit> {
-        let refuse = |_| {
-            self.refuse(
-                Refusal::Connections,
-                format_args!("the limit is {}", self.limits.connections),
-            )
-        };
-        self.connections
-            .clone()
-            .try_acquire_owned()
-            .map_err(refuse)
-            .ok()
+    /// Counts a connection that was closed for lack of room.
+    fn refuse_connection(&self) {
+        self.refuse(
+            Refusal::Connections,
+            format_args!("the limit is {}", self.limits.connections),
+        );
     }
 }
 

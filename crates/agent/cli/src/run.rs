@@ -12,7 +12,7 @@ use joiner_agent_base::delivery::collector::{Collector, DeliveryLimits};
 use joiner_agent_base::delivery::pipeline::{self, LogSink, Shutdown};
 use joiner_agent_base::host::Host;
 use joiner_agent_base::status::AgentStatus;
-use joiner_agent_base::{aws, health, listen};
+use joiner_agent_base::{aws, health};
 use joiner_agent_logs::settings::LogSettings;
 use joiner_agent_logs::{inputs, kubernetes_events};
 use tokio::runtime::Handle;
@@ -66,9 +66,7 @@ pub async fn run(
         containers.entities = Some(context.entities.clone());
     }
     if let Some(address) = args.listen {
-        tokio::spawn(
-            axum::serve(listen::tcp(address).await?, health::routes(status.clone())).into_future(),
-        );
+        health::start(address, status.clone()).await?;
     }
     let sink = sink(args, host, &logs, status).await?;
     let state = if args.dry_run {

@@ -6,6 +6,7 @@ use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use axum::routing::get;
+use joiner_k8s_server::Server;
 use prometheus_client::encoding::prometheus_text::CONTENT_TYPE;
 use tokio::net::TcpListener;
 use tokio::sync::{mpsc, oneshot};
@@ -38,7 +39,7 @@ pub async fn serve_passing_probes(listener: TcpListener) -> std::io::Result<()> 
     let routes = Router::new()
         .route("/healthz", pass.clone())
         .route("/readyz", pass);
-    axum::serve(listener, routes).await
+    Server::new(listener, routes).serve().await
 }
 
 pub async fn serve_metrics(listener: TcpListener, sender: QuerySender) {
@@ -51,7 +52,10 @@ pub async fn serve_metrics(listener: TcpListener, sender: QuerySender) {
 }
 
 async fn serve(listener: TcpListener, routes: Router<QuerySender>, sender: QuerySender) {
-    if let Err(error) = axum::serve(listener, routes.with_state(sender)).await {
+    if let Err(error) = Server::new(listener, routes.with_state(sender))
+        .serve()
+        .await
+    {
         tracing::error!(%error, "an HTTP server stopped");
     }
 }

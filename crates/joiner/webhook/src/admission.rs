@@ -4,13 +4,14 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use axum::body::Bytes;
-use axum::extract::{DefaultBodyLimit, State};
+use axum::body::Body;
+use axum::extract::State;
 use axum::http::StatusCode;
 use axum::routing::{MethodRouter, post};
 use axum::{Json, Router};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use joiner_k8s_client::json;
+use joiner_k8s_server::BodyBudget;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
@@ -61,6 +62,8 @@ enum Hook {
 pub fn routes(shared: Arc<WebhookState>) -> Router {
     let instrumentation_defaults =
         |object: &Value, shared: &WebhookState| instrumentation::defaults(object, &shared.settings);
+    let bodies = Arc::new(BodyBudget::new(MAX_BODY_BYTES));
+    let route = |name, hook| route(name, hook, bodies.clone());
     let mut routes = Router::new().route("/mutate-v1-pod", route("mutate-pod".into(), Hook::Pod));
     for (verb, kind, hook) in [
         (
@@ -89,14 +92,14 @@ pub fn routes(shared: Arc<WebhookState>) -> Router {
             route(format!("{verb}-{kind}"), hook),
         );
     }
-    routes
-        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
-        .with_state(shared)
+    routes.with_state(shared)
 }
 
-fn route(name: String, hook: Hook) -> MethodRouter<Arc<WebhookState>> {
+fn route(name: String, hook: Hook, bodies: Arc<BodyBudget>) -> MethodRouter<Arc<WebhookState>> {
     post(
-        move |State(shared): State<Arc<WebhookState>>, body: Bytes| async move {
+        move |State(shared): State<Arc<WebhookState>>, body: Body| async move {
+            let read = bodies.read(body).await;
+            let (body, _memory) = read.map_err(|error| (error.status(), error.to_string()))?;
             let started = Instant::now();
             let answer = review(&shared, hook, &body).await;
             shared

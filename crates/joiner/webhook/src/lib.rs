@@ -24,7 +24,6 @@ mod variables;
 mod workloads;
 
 use std::future::pending;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -32,9 +31,8 @@ use axum::Router;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::routing::get;
-use axum_server::accept::NoDelayAcceptor;
-use axum_server::tls_rustls::{RustlsAcceptor, RustlsConfig};
 use joiner_k8s_client::{Client, Election};
+use joiner_k8s_server::Server;
 use k8s_openapi::jiff::Timestamp;
 use prometheus_client::encoding::prometheus_text::CONTENT_TYPE;
 use tokio::net::TcpListener;
@@ -56,6 +54,8 @@ use self::workloads::WorkloadReconciler;
 /// The server runs on for this long after it is told to stop. The API server still calls it for a
 /// moment, and a pod that is missed stays uninstrumented.
 const SHUTDOWN_DELAY: Duration = Duration::from_secs(3);
+/// An API server without HTTP/2 opens a connection for each pod that it admits at once.
+const ADMISSION_CONNECTIONS: usize = 512;
 
 /// Everything that the webhook needs to run.
 pub struct Webhook {
@@ -139,8 +139,8 @@ impl Webhook {
         };
         tokio::select! {
             outcome = serve_admission(admission, shared.clone()) => outcome?,
-            outcome = axum::serve(probes, probe_routes(shared.clone())) => outcome?,
-            outcome = axum::serve(metrics, metric_routes(shared.clone())) => outcome?,
+            outcome = Server::new(probes, probe_routes(shared.clone())).serve() => outcome?,
+            outcome = Server::new(metrics, metric_routes(shared.clone())).serve() => outcome?,
             () = certificates.keep(&client, &shared) => {}
             () = exporters => {}
             _ = until_stopped => {}
@@ -201,17 +201,14 @@ async fn serve_admission(listener: TcpListener, shared: Arc<WebhookState>) -> st
     let tls = rustls::ServerConfig::builder_with_provider(
         rustls::crypto::aws_lc_rs::default_provider().into(),
     );
-    let mut tls = tls
+    let tls = tls
         .with_safe_default_protocol_versions()
         .map_err(std::io::Error::other)?
         .with_no_client_auth()
         .with_cert_resolver(shared.served.clone());
-    tls.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
-    let acceptor = RustlsAcceptor::new(RustlsConfig::from_config(Arc::new(tls)))
-        .acceptor(NoDelayAcceptor::new());
-    let server = axum_server::Server::<SocketAddr>::from_listener(listener).acceptor(acceptor);
-    server
-        .serve(admission::routes(shared).into_make_service())
+    Server::new(listener, admission::routes(shared))
+        .with_connections(ADMISSION_CONNECTIONS)
+        .serve_tls(tls)
         .await
 }
 

@@ -1,6 +1,7 @@
 //! The program against the rules and the failures of CloudWatch Logs.
 
 mod access;
+mod health;
 mod scopes;
 
 use std::fs;
