@@ -302,7 +302,6 @@ fn set_tag_by_regex(
 
 /// Sets how lines become records. `multiline.parser` wins over `Parser`.
 fn read_lines(branch: &mut Branch, input: &Section, context: &mut Context) -> Result<()> {
-    let key = input.text("key")?.unwrap_or("log");
     let mut names = Vec::new();
     for property in input.all("multiline.parser") {
         names.extend(property.list()?);
@@ -324,12 +323,20 @@ fn read_lines(branch: &mut Branch, input: &Section, context: &mut Context) -> Re
             )),
         };
     }
+    // A multiline parser names the key itself, and `Key` then does not count.
+    let key = match (property, names.first()) {
+        (None, _) => input.text("key")?,
+        (_, Some(name)) => context.parsers.content_key(name)?,
+        (_, None) => None,
+    };
+    let ends_with_newline = key.is_none() && !names.is_empty();
+    let key = key.unwrap_or("log");
     let mut steps = Vec::new();
     if input.flag("skip_empty_lines", false)? {
         steps.push(json!({"exclude": {"field": "log", "equals": ""}}));
     }
-    if property.is_some() && !names.is_empty() {
-        // Fluent Bit leaves the last newline on what it joins from whole lines of a file.
+    if ends_with_newline {
+        // A multiline parser that names no key leaves the last newline on what it joins.
         steps.push(json!({"set": {"log": "{record.log}\n"}}));
     }
     if key != "log" {

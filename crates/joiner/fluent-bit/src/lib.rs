@@ -23,6 +23,7 @@ mod flow;
 mod inputs;
 mod outputs;
 mod parsers;
+mod quoting;
 mod tag;
 mod windows;
 
@@ -31,6 +32,7 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 
 pub use finding::{Finding, Line, Severity};
+pub use quoting::harmless_part;
 pub use windows::convert_windows;
 
 /// A container that runs Fluent Bit on each node.

@@ -114,6 +114,17 @@ impl<'a> Parsers<'a> {
         names
     }
 
+    fn multiline_section(&self, name: &str) -> Option<&'a Section> {
+        let mut sections = self.document.of_kind(Kind::MultilineParser);
+        sections.find(|it| it.text("name") == Ok(Some(name)))
+    }
+
+    /// Returns the key under which a multiline parser puts the lines of a file, if it names one.
+    pub fn content_key(&self, name: &str) -> Result<Option<&'a str>> {
+        let section = self.multiline_section(name);
+        section.map_or(Ok(None), |it| it.text("key_content"))
+    }
+
     /// Returns a route's `multiline` for the multiline parsers that a property names.
     pub fn multiline(
         &self,
@@ -130,8 +141,7 @@ impl<'a> Parsers<'a> {
         }
         let mut all = Vec::new();
         for name in names {
-            let is_it = |it: &&Section| it.text("name") == Ok(Some(*name));
-            let Some(section) = self.document.of_kind(Kind::MultilineParser).find(is_it) else {
+            let Some(section) = self.multiline_section(name) else {
                 return Err(line.blocker(
                     "only go, java and python, or else only parsers in mounted ConfigMaps, can be \
                      carried over",
