@@ -2871,6 +2871,21 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   labels:
+    app.kubernetes.io/component: windows
+    app.kubernetes.io/instance: joiner
+    app.kubernetes.io/name: joiner-agent
+    app.kubernetes.io/part-of: joiner
+    app.kubernetes.io/version: 0.1.0
+  name: joiner-agent-windows
+  namespace: amazon-cloudwatch
+rules:
+  - {apiGroups: [""], resources: [services], resourceNames: [joiner-agent-cluster], verbs: [list]}
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  labels:
     app.kubernetes.io/instance: joiner
     app.kubernetes.io/name: joiner-agent-cluster
     app.kubernetes.io/part-of: joiner
@@ -2879,7 +2894,7 @@ metadata:
   namespace: amazon-cloudwatch
 rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
-  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: ["joiner-agent-events","joiner-agent-metrics"], verbs: [get, update]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: ["joiner-agent-events","joiner-agent-metrics","joiner-agent-prometheus"], verbs: [get, update]}
   - {apiGroups: [""], resources: [configmaps], verbs: [create]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [joiner-agent-events], verbs: [get, patch]}
 ---
@@ -2956,6 +2971,21 @@ rules:
   - {apiGroups: [""], resources: [secrets], resourceNames: [joiner-exporter-cert], verbs: [get, update]}
   - {apiGroups: [""], resources: [configmaps, services, serviceaccounts], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [apps], resources: [daemonsets, deployments, statefulsets], verbs: [get, list, watch, create, patch, delete]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/component: windows
+    app.kubernetes.io/instance: joiner
+    app.kubernetes.io/name: joiner-agent
+    app.kubernetes.io/part-of: joiner
+    app.kubernetes.io/version: 0.1.0
+  name: joiner-agent-windows
+  namespace: amazon-cloudwatch
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: "joiner-agent-windows"}
+subjects:
+  - {kind: ServiceAccount, name: "joiner-agent-windows", namespace: "amazon-cloudwatch"}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -3257,7 +3287,9 @@ spec:
         kubernetes.io/os: linux
       os: {name: linux}
       volumes:
-        - {name: config, configMap: {name: joiner-agent}}
+        - configMap:
+            name: joiner-agent
+          name: config
         - {name: state, hostPath: {path: "/var/lib/joiner-agent", type: DirectoryOrCreate}}
         - {name: devices, hostPath: {path: /var/lib/kubelet/pod-resources}}
         - {name: journal, hostPath: {path: /run/log}}
@@ -3280,7 +3312,9 @@ spec:
             - --host-root=/host
             - --state-dir=/state
           volumeMounts:
-            - {name: config, mountPath: /etc/joiner, readOnly: true}
+            - mountPath: /etc/joiner
+              name: config
+              readOnly: true
             - {name: state, mountPath: /state}
             - {name: devices, mountPath: /host/var/lib/kubelet/pod-resources, readOnly: true, mountPropagation: HostToContainer}
             - {name: journal, mountPath: /host/run/log, readOnly: true, mountPropagation: HostToContainer}
@@ -3310,6 +3344,14 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: status.hostIP
+            - name: HOST_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+            - name: K8S_NAMESPACE
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.namespace
             - name: K8S_NODE_NAME
               valueFrom:
                 fieldRef:
@@ -3388,7 +3430,9 @@ spec:
       securityContext:
         windowsOptions: {hostProcess: true, runAsUserName: NT AUTHORITY\SYSTEM}
       volumes:
-        - {name: config, configMap: {name: joiner-agent}}
+        - configMap:
+            name: joiner-agent
+          name: config
       containers:
         - name: agent
           image: "registry.invalid/joiner-agent:0.1.0-windows"
@@ -3405,7 +3449,9 @@ spec:
             - --config=C:\etc\joiner\agent.json
             - "--state-dir=C:\\ProgramData\\joiner-agent"
           volumeMounts:
-            - {name: config, mountPath: /etc/joiner, readOnly: true}
+            - mountPath: /etc/joiner
+              name: config
+              readOnly: true
           imagePullPolicy: IfNotPresent
           env:
             - name: CLUSTER_NAME
@@ -3418,6 +3464,14 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: status.hostIP
+            - name: HOST_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+            - name: K8S_NAMESPACE
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.namespace
             - name: K8S_NODE_NAME
               valueFrom:
                 fieldRef:
@@ -3481,7 +3535,9 @@ spec:
       nodeSelector:
         kubernetes.io/os: linux
       volumes:
-        - {name: config, configMap: {name: joiner-agent}}
+        - configMap:
+            name: joiner-agent
+          name: config
         - {name: state, emptyDir: {}}
       containers:
         - name: agent
@@ -3505,6 +3561,14 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: status.hostIP
+            - name: HOST_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+            - name: K8S_NAMESPACE
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.namespace
             - name: K8S_NODE_NAME
               valueFrom:
                 fieldRef:
@@ -3525,7 +3589,9 @@ spec:
             httpGet: {path: /readyz, port: cluster}
             timeoutSeconds: 10
           volumeMounts:
-            - {name: config, mountPath: /etc/joiner, readOnly: true}
+            - mountPath: /etc/joiner
+              name: config
+              readOnly: true
             - {name: state, mountPath: /state}
           securityContext:
             allowPrivilegeEscalation: false

@@ -52,7 +52,7 @@ REFINED: dict[str, Schema] = {
     ".agent.namespace": {"type": "string", "pattern": "^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$"},
     ".leaderElection.name": {"type": "string", "minLength": 1},
     ".bindAddress": {"type": "string", "minLength": 1},
-    ".agent.config": {"type": ["object", "string", "null"]},
+    **dict.fromkeys((".agent.config", ".agent.prometheus.config"), {"type": ["object", "string", "null"]}),
     ".memoryMiB": {"type": "integer", "minimum": 48, "maximum": 65535},
     ".timeoutSeconds": {"type": "integer", "minimum": 1, "maximum": 30},
     ".podDisruptionBudget.maxUnavailable": {"type": ["integer", "string"], "minimum": 0, "pattern": "^[0-9]+%$"},

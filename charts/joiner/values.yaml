@@ -179,6 +179,9 @@ agent:
   config: {}
   # Joiner's own section of that JSON, such as `logs: {retention_in_days: 30}`. It is added to either.
   joiner: {}
+  prometheus:
+    # Prometheus's own configuration, as a map or as text. `logs.metrics_collected.prometheus` in `config` turns it on.
+    config: {}
   defaultConfig:
     logs:
       metrics_collected:
@@ -211,7 +214,7 @@ agent:
   podAnnotations: {}
   # The rest is for node agents.
   extraArgs: []
-  # For Prometheus jobs: `get` on services, or on nodes/metrics.
+  # For Prometheus jobs that need more than `get` on services, nodes/metrics and /metrics.
   additionalClusterRoleRules: []
   kubeletPort: 10250
   # The agent's own budget. Keep it under the memory limit.
@@ -242,7 +245,7 @@ agent:
     readGPUs: false
     # Merged over the chart's locked-down one.
     securityContext: {}
-    # Mount further log folders under /host.
+    # Mount further log folders under /host. The cluster agent gets the ConfigMaps and Secrets among these too.
     extraVolumes: []
     extraVolumeMounts: []
   windows:

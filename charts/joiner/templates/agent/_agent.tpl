@@ -11,8 +11,50 @@
 {{- with .Values.agent.joiner }}{{ $config = mergeOverwrite $config (dict "joiner" .) }}{{ end }}
 {{- if not .Values.containerInsights.enabled }}
 {{- $_ := unset (dig "logs" "metrics_collected" dict $config) "kubernetes" }}
+{{- $_ = unset (dig "logs" "metrics_collected" dict $config) "prometheus" }}
 {{- end }}
 {{- toPrettyJson $config }}
+{{- end }}
+
+{{/* The Prometheus configuration, if the values have one. */}}
+{{- define "joiner.agent.prometheus" -}}
+{{- with (.Values.agent.prometheus | default dict).config }}{{ ternary . (toYaml .) (kindIs "string" .) }}{{ end }}
+{{- end }}
+
+{{/* Not empty if the agents scrape Prometheus targets. */}}
+{{- define "joiner.agent.scrapes" -}}
+{{- if hasKey (include "joiner.agent.config" . | fromJson | dig "logs" "metrics_collected" dict) "prometheus" }}true{{ end }}
+{{- end }}
+
+{{/*
+Takes the root and a part. As `volumes` and `mounts`: the agents' own files, and the extra ones that the part can use.
+The cluster agent scrapes with the same files and credentials as the nodes, but has no use for a node's folders.
+*/}}
+{{- define "joiner.agent.files" -}}
+{{- $root := index . 0 }}
+{{- $part := index . 1 }}
+{{- $volumes := list (dict "name" "config" "configMap" (dict "name" "joiner-agent")) }}
+{{- $mounts := list (dict "name" "config" "mountPath" "/etc/joiner" "readOnly" true) }}
+{{- $linux := $root.Values.agent.linux }}
+{{- $shares := and (eq $part "cluster") (include "joiner.agent.scrapes" $root) }}
+{{- $shared := list }}
+{{- range $linux.extraVolumes }}
+{{- if or (eq $part "linux") (and $shares (or .configMap .secret .projected)) }}
+{{- $volumes = append $volumes . }}
+{{- $shared = append $shared .name }}
+{{- end }}
+{{- end }}
+{{- $isMounted := false }}
+{{- range $linux.extraVolumeMounts }}
+{{- if or (eq $part "linux") (has .name $shared) }}
+{{- $mounts = append $mounts . }}
+{{- $isMounted = or $isMounted (hasPrefix "/etc/prometheusconfig" .mountPath) }}
+{{- end }}
+{{- end }}
+{{- if and (include "joiner.agent.prometheus" $root) (not $isMounted) }}
+{{- $mounts = append $mounts (dict "name" "config" "mountPath" "/etc/prometheusconfig" "readOnly" true) }}
+{{- end }}
+{{- toYaml (dict "volumes" $volumes "mounts" $mounts) }}
 {{- end }}
 
 {{/* Takes the root and a part. */}}
@@ -42,7 +84,7 @@ metadata:
   labels:
     {{- include "joiner.podLabels" (append . $agent.podLabels) | nindent 4 }}
   annotations:
-    {{- merge (dict "checksum/config" (include "joiner.agent.config" $root | sha256sum)) $agent.podAnnotations | toYaml | nindent 4 }}
+    {{- merge (dict "checksum/config" (print (include "joiner.agent.config" $root) (include "joiner.agent.prometheus" $root) | sha256sum)) $agent.podAnnotations | toYaml | nindent 4 }}
 spec:
   serviceAccountName: {{ include "joiner.agent.account" . | quote }}
   priorityClassName: {{ include "joiner.agent.priorityClass" $root | quote }}
@@ -56,7 +98,7 @@ spec:
 
 {{- define "joiner.agent.env" -}}
 {{- $own := dict "CLUSTER_NAME" (include "joiner.clusterName" .) "AWS_REGION" .Values.region }}
-{{- range $name, $path := dict "K8S_NODE_NAME" "spec.nodeName" "HOST_IP" "status.hostIP" "HOSTNAME" "metadata.name" }}
+{{- range $name, $path := dict "K8S_NODE_NAME" "spec.nodeName" "HOST_IP" "status.hostIP" "HOSTNAME" "metadata.name" "HOST_NAME" "spec.nodeName" "K8S_NAMESPACE" "metadata.namespace" }}
 {{- $_ := set $own $name (dict "fieldRef" (dict "fieldPath" $path)) }}
 {{- end }}
 {{- include "joiner.env" (list $own .Values.agent.env) }}
@@ -87,6 +129,10 @@ spec:
 {{- if .Values.containerInsights.enabled }}
 - {apiGroups: [""], resources: [nodes/stats], verbs: [get]}
 {{- end }}
+{{- if include "joiner.agent.scrapes" . }}
+- {apiGroups: [""], resources: [services, nodes/metrics], verbs: [get]}
+- {nonResourceURLs: [/metrics], verbs: [get]}
+{{- end }}
 {{- with .Values.agent.additionalClusterRoleRules }}
 {{ toYaml . }}
 {{- end }}
@@ -100,10 +146,19 @@ spec:
 - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
 - {apiGroups: [networking.k8s.io], resources: [ingresses], verbs: [list, watch]}
 - {nonResourceURLs: [/metrics], verbs: [get]}
+{{- if and .Values.agent.additionalClusterRoleRules (include "joiner.agent.scrapes" .) }}
+{{ toYaml .Values.agent.additionalClusterRoleRules }}
+{{- end }}
+{{- end }}
+
+{{/* A HostProcess pod has no cluster DNS, so it finds the cluster agent through the API server. */}}
+{{- define "joiner.agent.lookupRules" }}
+- {apiGroups: [""], resources: [services], resourceNames: [joiner-agent-cluster], verbs: [list]}
+- {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list]}
 {{- end }}
 
 {{- define "joiner.agent.leaderRules" }}
-{{- include "joiner.leaseRules" (list "joiner-agent-events" "joiner-agent-metrics") }}
+{{- include "joiner.leaseRules" (list "joiner-agent-events" "joiner-agent-metrics" "joiner-agent-prometheus") }}
 - {apiGroups: [""], resources: [configmaps], verbs: [create]}
 - {apiGroups: [""], resources: [configmaps], resourceNames: [joiner-agent-events], verbs: [get, patch]}
 {{- end }}

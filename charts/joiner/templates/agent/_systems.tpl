@@ -2,6 +2,7 @@
 
 {{- define "joiner.agent.linuxPod" -}}
 {{- $agent := .Values.agent }}
+{{- $files := include "joiner.agent.files" (list . "linux") | fromYaml }}
 {{- $folders := dict }}
 {{- if .Values.containerLogs.enabled }}{{ $folders = dict "logs" "/var/log" "journal" "/run/log" }}{{ end }}
 {{- $readsGPUs := and .Values.containerInsights.enabled $agent.linux.readGPUs }}
@@ -11,13 +12,10 @@
 {{- end }}
 {{- if $readsGPUs }}{{ $_ := set $folders "drivers" "/usr/lib64" }}{{ end -}}
 volumes:
-  - {name: config, configMap: {name: joiner-agent}}
+  {{- toYaml $files.volumes | nindent 2 }}
   - {name: state, hostPath: {path: {{ quote $agent.linux.stateDir }}, type: DirectoryOrCreate}}
   {{- range $name, $path := $folders }}
   - {name: {{ $name }}, hostPath: {path: {{ $path }}}}
-  {{- end }}
-  {{- with $agent.linux.extraVolumes }}
-  {{- toYaml . | nindent 2 }}
   {{- end }}
 containers:
   - name: agent
@@ -31,13 +29,10 @@ containers:
       {{- toYaml . | nindent 6 }}
       {{- end }}
     volumeMounts:
-      - {name: config, mountPath: /etc/joiner, readOnly: true}
+      {{- toYaml $files.mounts | nindent 6 }}
       - {name: state, mountPath: /state}
       {{- range $name, $path := $folders }}
       - {name: {{ $name }}, mountPath: /host{{ $path }}, readOnly: true, mountPropagation: HostToContainer}
-      {{- end }}
-      {{- with $agent.linux.extraVolumeMounts }}
-      {{- toYaml . | nindent 6 }}
       {{- end }}
     {{- /* Only root may read a node's container logs. As their owner it needs no capability. */}}
     {{- $root := dict "runAsNonRoot" false "runAsUser" 0 "runAsGroup" 0 }}
@@ -48,6 +43,7 @@ containers:
 
 {{- define "joiner.agent.windowsPod" -}}
 {{- $agent := .Values.agent }}
+{{- $files := include "joiner.agent.files" (list . "windows") | fromYaml }}
 {{- /* Without an image of its own, it follows the Linux agent's repository and tag. */}}
 {{- $linux := ternary $agent.image dict (empty (include "joiner.isReplacedImage" $agent.image)) }}
 {{- $image := merge (deepCopy $agent.windows.image) (pick $linux "repository") }}
@@ -55,7 +51,7 @@ containers:
 securityContext:
   windowsOptions: {hostProcess: true, runAsUserName: NT AUTHORITY\SYSTEM}
 volumes:
-  - {name: config, configMap: {name: joiner-agent}}
+  {{- toYaml $files.volumes | nindent 2 }}
 containers:
   - name: agent
     image: {{ include "joiner.image" (list . $image "joiner-agent" "-windows") }}
@@ -68,5 +64,5 @@ containers:
       {{- toYaml . | nindent 6 }}
       {{- end }}
     volumeMounts:
-      - {name: config, mountPath: /etc/joiner, readOnly: true}
+      {{- toYaml $files.mounts | nindent 6 }}
 {{- end }}

@@ -1,6 +1,7 @@
 {{- if (include "joiner.parts" . | fromYaml).cluster }}
 {{- $agent := .Values.agent }}
 {{- $cluster := $agent.cluster }}
+{{- $files := include "joiner.agent.files" (list . "cluster") | fromYaml }}
 {{- $own := dict "root" . "part" "cluster" "name" "joiner-agent-cluster" "namespace" $agent.namespace }}
 apiVersion: apps/v1
 kind: Deployment
@@ -18,7 +19,7 @@ spec:
       nodeSelector:
         {{- merge (dict "kubernetes.io/os" "linux") $cluster.nodeSelector | toYaml | nindent 8 }}
       volumes:
-        - {name: config, configMap: {name: joiner-agent}}
+        {{- toYaml $files.volumes | nindent 8 }}
         - {name: state, emptyDir: {}}
       containers:
         - name: agent
@@ -44,7 +45,7 @@ spec:
             - {name: cluster, containerPort: {{ $cluster.port }}, protocol: TCP}
           {{- include "joiner.probes" (list "http-metrics" "/readyz" "cluster") | nindent 10 }}
           volumeMounts:
-            - {name: config, mountPath: /etc/joiner, readOnly: true}
+            {{- toYaml $files.mounts | nindent 12 }}
             - {name: state, mountPath: /state}
           securityContext:
             {{- include "joiner.lockedDown" dict | nindent 12 }}

@@ -12,6 +12,8 @@
 {{- include "joiner.role" (merge (dict "rules" $rules) $own) }}
 {{- if eq $part "cluster" }}
 {{- include "joiner.role" (merge (dict "namespace" $agent.namespace "rules" (include "joiner.agent.leaderRules" $)) $own) }}
+{{- else if and (eq $part "windows") $parts.cluster }}
+{{- include "joiner.role" (merge (dict "namespace" $agent.namespace "rules" (include "joiner.agent.lookupRules" $)) $own) }}
 {{- end }}
 {{- end }}
 {{- end }}

@@ -15,6 +15,9 @@ kind: ConfigMap
 data:
   agent.json: |
     {{- include "joiner.agent.config" . | nindent 4 }}
+  {{- with include "joiner.agent.prometheus" . }}
+  prometheus.yaml: {{ toJson . }}
+  {{- end }}
 {{- if not $agent.priorityClassName }}
 ---
 apiVersion: scheduling.k8s.io/v1

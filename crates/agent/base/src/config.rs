@@ -3,6 +3,7 @@
 
 pub mod charset;
 pub mod go_regex;
+mod inert_keys;
 pub mod logs;
 mod metric_filter;
 pub mod metrics;
@@ -10,6 +11,7 @@ pub mod routes;
 pub mod signal_rules;
 pub mod traces;
 pub mod values;
+pub mod variables;
 
 use std::fs;
 use std::io::Read;
@@ -20,6 +22,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde::Deserialize;
+use serde_json::Value;
 
 use self::logs::{JoinerLogs, LogsSection};
 
@@ -44,7 +47,8 @@ pub struct ConfigFile {
 pub struct AgentSection {
     pub region: Option<String>,
     pub debug: bool,
-    pub omit_hostname: bool,
+    /// The default is true in a container.
+    pub omit_hostname: Option<bool>,
     pub metrics_collection_interval: Option<NonZeroU32>,
     pub credentials: Credentials,
 }
@@ -133,7 +137,30 @@ impl ConfigFile {
             cause => anyhow!("it is not valid JSON: {cause}"),
         })?;
         json.end().context("it is not valid JSON")?;
-        Ok((file, ignored))
+        let json = serde_json::from_str(text).unwrap_or_default();
+        Ok(Self::settle(file, ignored, &json))
+    }
+
+    /// Does the same for JSON that has been parsed, so its errors name no line.
+    pub fn from_value(json: &Value) -> anyhow::Result<(Self, Vec<String>)> {
+        let mut ignored = Vec::new();
+        let mut note = |key: serde_ignored::Path| ignored.push(key_name(&key));
+        let file =
+            serde_path_to_error::deserialize(serde_ignored::Deserializer::new(json, &mut note));
+        let file = file.map_err(|error| anyhow!("{error}"))?;
+        Ok(Self::settle(file, ignored, json))
+    }
+
+    /// Moves sections from their older names, and drops the ignored keys that make no difference.
+    fn settle(mut self, mut ignored: Vec<String>, json: &Value) -> (Self, Vec<String>) {
+        let metrics = &mut self.logs.metrics_collected;
+        let older = metrics.app_signals.take();
+        metrics.application_signals = metrics.application_signals.take().or(older);
+        let spans = &mut self.traces.traces_collected;
+        let older = spans.app_signals.take();
+        spans.application_signals = spans.application_signals.take().or(older);
+        ignored.retain(|key| !inert_keys::is_inert(key, json));
+        (self, ignored)
     }
 }
 

@@ -21,6 +21,7 @@ use crate::config::ConfigFile;
 use crate::emf::MetricSinks;
 use crate::entity::EntityStore;
 use crate::host::Host;
+use crate::lookup::ClusterAgentClient;
 use crate::pod_cache::PodCache;
 use crate::status::AgentStatus;
 
@@ -37,8 +38,10 @@ pub struct RunOptions {
     pub dry_run: bool,
     /// The address of each listener that the configuration gives none.
     pub bind: IpAddr,
-    /// Where a node's agent reaches the cluster agent.
-    pub cluster_agent_url: Option<reqwest::Url>,
+    /// The agent runs in a container, and not as one of the node's own programs.
+    pub in_container: bool,
+    /// A cluster agent runs, in this process or in another.
+    pub has_cluster_agent: bool,
     /// Where the cluster agent serves.
     pub cluster_listen: Option<SocketAddr>,
 }
@@ -56,6 +59,7 @@ pub struct AgentContext {
     pub kubernetes: Option<Client>,
     /// A client whose server is this node's kubelet.
     pub kubelet: Option<Client>,
+    pub cluster_agent: Option<Arc<ClusterAgentClient>>,
     /// This node's pods.
     pub pods: Option<PodCache>,
     /// The service that each of those pods runs.

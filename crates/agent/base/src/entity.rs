@@ -70,8 +70,25 @@ impl EntityStore {
         }
     }
 
-    /// Returns the attributes that say where a span or a record comes from.
+    /// Returns the attributes that say where a span or a record comes from. They call the node by
+    /// its instance's id, where an entity has its name.
     pub fn fields(&self, identity: &ServiceIdentity) -> Vec<(&'static str, String)> {
+        let host = &self.host;
+        let mut fields = self.placement(identity, host.instance.id.as_ref().unwrap_or(&host.node));
+        let machine = [
+            ("Host", host.hostname()),
+            (
+                "EC2.AutoScalingGroup",
+                host.auto_scaling_group().unwrap_or_default(),
+            ),
+        ];
+        let known = machine.into_iter().filter(|(_, text)| !text.is_empty());
+        fields.extend(known.map(|(key, text)| (key, text.to_owned())));
+        fields
+    }
+
+    /// Returns the attributes that spans, records and entities share.
+    fn placement(&self, identity: &ServiceIdentity, node: &str) -> Vec<(&'static str, String)> {
         let (platform, cluster_key) = match self.platform {
             Platform::Eks => ("AWS::EKS", "EKS.Cluster"),
             Platform::K8s => ("K8s", "K8s.Cluster"),
@@ -81,10 +98,7 @@ impl EntityStore {
             (cluster_key, Some(&*self.cluster)),
             ("K8s.Namespace", Some(&*identity.namespace)),
             ("K8s.Workload", identity.workload.as_deref()),
-            (
-                "K8s.Node",
-                Some(&*self.host.node).filter(|node| !node.is_empty()),
-            ),
+            ("K8s.Node", Some(node).filter(|node| !node.is_empty())),
             ("EC2.InstanceId", self.host.instance.id.as_deref()),
         ];
         fields
@@ -104,7 +118,7 @@ impl EntityStore {
             .map(|name| (name, "Instrumentation"))
             .or(identity.workload.as_deref().zip(Some("K8sWorkload")))?;
         let fields = self
-            .fields(identity)
+            .placement(identity, &self.host.node)
             .into_iter()
             .chain([("AWS.ServiceNameSource", source.to_owned())]);
         let attributes: Map<_, _> = fields
@@ -112,7 +126,10 @@ impl EntityStore {
             .collect();
         let environment =
             &identity.environment[..identity.environment.floor_char_boundary(MAX_NAME_BYTES)];
-        let keys = json!({"Type": "Service", "Name": name, "Environment": environment});
+        let mut keys = json!({"Type": "Service", "Name": name, "Environment": environment});
+        if let Some(account) = self.host.account() {
+            keys["AwsAccountId"] = account.into();
+        }
         Some(json!({"keyAttributes": keys, "attributes": attributes}))
     }
 

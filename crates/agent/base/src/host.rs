@@ -2,8 +2,11 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde::Serialize;
+
+use crate::instance::InstanceDetails;
 
 const MAX_LINKS: usize = 8;
 
@@ -28,6 +31,9 @@ pub struct Instance {
     pub id: Option<String>,
     #[serde(skip)]
     pub address: Option<String>,
+    /// Clones share these, so that all see what a slow lookup finds.
+    #[serde(skip)]
+    pub details: Arc<InstanceDetails>,
 }
 
 impl Host {
@@ -35,6 +41,20 @@ impl Host {
     /// `application`.
     pub fn group(&self, name: &str) -> String {
         format!("/aws/containerinsights/{}/{name}", self.cluster)
+    }
+
+    /// Returns the instance's host name, for which the node's name stands in.
+    pub fn hostname(&self) -> &str {
+        self.instance.details.hostname.get().unwrap_or(&self.node)
+    }
+
+    pub fn account(&self) -> Option<&str> {
+        self.instance.details.account.get().map(String::as_str)
+    }
+
+    pub fn auto_scaling_group(&self) -> Option<&str> {
+        let group = self.instance.details.auto_scaling_group.get();
+        group.map(String::as_str)
     }
 
     /// Fills in the CloudWatch agent's placeholders, such as `{instance_id}`. The node's name

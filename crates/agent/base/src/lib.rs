@@ -13,6 +13,8 @@ pub mod exposition;
 
 pub mod health;
 pub mod host;
+pub mod instance;
+pub mod leader;
 pub mod listen;
 pub mod lookup;
 pub mod pod;

@@ -1,9 +1,13 @@
 //! The requests that a node's agent sends the cluster agent: for the workload behind an address,
 //! and for the Services of a pod.
 
+mod client;
+
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+
+pub use self::client::ClusterAgentClient;
 
 /// This path takes a POST of a [`WorkloadsRequest`]. It answers 503 until the cluster has been
 /// listed.

@@ -1,4 +1,5 @@
-//! Works out the cluster, node, region and instance without needing the instance metadata service.
+//! Works out the cluster, node, region and instance. None of them needs the instance metadata
+//! service.
 
 use std::time::Duration;
 
@@ -6,6 +7,7 @@ use anyhow::{Context, ensure};
 use aws_config::default_provider::region::DefaultRegionChain;
 use joiner_agent_base::config::{ConfigFile, non_empty};
 use joiner_agent_base::host::{Host, Instance};
+use joiner_agent_base::instance;
 use joiner_k8s_client::Client;
 use k8s_openapi::api::core::v1::Node;
 use kube::Api;
@@ -15,6 +17,9 @@ use crate::args::{Component, RunArgs};
 
 const NODE_TIMEOUT: Duration = Duration::from_secs(10);
 const NODE_RETRY: Duration = Duration::from_secs(1);
+/// The start waits this long for the instance's details. Later ones are missing from the first
+/// records.
+const DETAILS_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub async fn find(
     args: &RunArgs,
@@ -64,6 +69,7 @@ pub async fn find(
             .filter(|address| address.type_ == "InternalIP")
             .map(|address| address.address.clone())
             .next(),
+        details: Default::default(),
     };
     let region = non_empty(&args.region)
         .or_else(|| non_empty(&config.agent.region))
@@ -86,14 +92,19 @@ pub async fn find(
             .all(|letter| letter.is_ascii_alphanumeric() || letter == '-'),
         "{region:?} is not an AWS region"
     );
-    Ok(Host {
+    let host = Host {
         cluster,
         node: args.node_name.clone().unwrap_or_default(),
         region,
         instance,
         root,
         windows: cfg!(windows),
-    })
+    };
+    // A NodePool's instance is in no Auto Scaling group, so a burst of them costs EC2 no call.
+    let may_have_group = label("karpenter.sh/nodepool").is_none();
+    let details = instance::look_up(host.clone(), args.dry_run, may_have_group);
+    let _ = timeout(DETAILS_TIMEOUT, tokio::spawn(details)).await;
+    Ok(host)
 }
 
 /// Returns the name of the agent's own pod, or outside a pod that of the machine.

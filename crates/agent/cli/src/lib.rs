@@ -10,5 +10,6 @@ pub mod exit;
 mod identity;
 mod node_shutdown;
 pub mod run;
+pub mod sections;
 mod startup;
 mod state_dir;

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use anyhow::Context;
 use clap::{CommandFactory, Parser};
 use joiner_agent::args::{Cli, Command, RunArgs};
-use joiner_agent::check::{check, load};
+use joiner_agent::check::{OnBadSection, check, load};
 use joiner_agent::exit::Exit;
 use tokio_util::sync::CancellationToken;
 use tracing_subscriber::EnvFilter;
@@ -50,16 +50,17 @@ fn completions(shell: clap_complete::Shell) -> anyhow::Result<Exit> {
 }
 
 fn run(args: &RunArgs, stop: CancellationToken) -> anyhow::Result<Exit> {
-    let loaded = args.config.as_deref().map(load).transpose();
+    let read = |path| load(path, OnBadSection::LeaveOut);
+    let loaded = args.config.as_deref().map(read).transpose();
     start_logging(
         args,
-        matches!(&loaded, Ok(Some((file, _))) if file.agent.debug),
+        matches!(&loaded, Ok(Some(loaded)) if loaded.file.agent.debug),
     )?;
-    let (mut file, warnings) = loaded?.unwrap_or_default();
-    warnings
-        .iter()
-        .for_each(|warning| tracing::warn!("{warning}"));
-    let own = &mut file.joiner.logs;
+    let mut loaded = loaded?.unwrap_or_default();
+    for warning in loaded.warnings.iter().chain(&loaded.unset_variables) {
+        tracing::warn!("{warning}");
+    }
+    let own = &mut loaded.file.joiner.logs;
     own.retention_in_days = args.retention_days.or(own.retention_in_days);
     own.log_group_class = args.log_class.or(own.log_group_class);
     own.kms_key_id = args.kms_key_id.clone().or(own.kms_key_id.take());
@@ -71,7 +72,7 @@ fn run(args: &RunArgs, stop: CancellationToken) -> anyhow::Result<Exit> {
         .build()?;
     let outcome = runtime.block_on(async {
         stop_on_signals(&stop)?;
-        joiner_agent::run::run(args.clone(), file, stop).await
+        joiner_agent::run::run(args.clone(), loaded, stop).await
     });
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_background();

@@ -4,8 +4,9 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context as _, ensure};
+use anyhow::{Context as _, bail, ensure};
 use joiner_agent_base::config::ConfigFile;
+use joiner_agent_base::config::traces::TracesCollected;
 use joiner_agent_base::context::AgentContext;
 use joiner_agent_base::delivery::cloudwatch::{self, CloudWatch};
 use joiner_agent_base::delivery::collector::{Collector, DeliveryLimits};
@@ -15,12 +16,16 @@ use joiner_agent_base::status::AgentStatus;
 use joiner_agent_base::{aws, health};
 use joiner_agent_logs::settings::LogSettings;
 use joiner_agent_logs::{inputs, kubernetes_events};
+use joiner_agent_metrics::prometheus;
+use joiner_agent_metrics::prometheus::config::PrometheusConfig;
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
 use crate::args::{Component, RunArgs};
+use crate::check::Loaded;
 use crate::exit::Exit;
+use crate::sections::{self, BadSection};
 use crate::{startup, state_dir};
 
 /// This much of the memory budget goes to the program, the state of each source, and the batches
@@ -30,18 +35,38 @@ const DEFAULT_CALLS: usize = 4;
 const DEFAULT_FLUSH_SECONDS: u32 = 5;
 const FIRST_PODS_TIMEOUT: Duration = Duration::from_secs(5);
 const COMPONENTS_TIMEOUT: Duration = Duration::from_secs(3);
-
+const REPORT_AGAIN: Duration = Duration::from_secs(20);
 const POLL: Duration = Duration::from_millis(100);
 
 /// Runs the agent until `stop` is cancelled or, with `--once`, until everything has been shipped.
+/// Bad sections are left out, and are fatal only if no component is left.
 pub async fn run(
     mut args: RunArgs,
-    config: ConfigFile,
+    loaded: Loaded,
     stop: CancellationToken,
 ) -> anyhow::Result<Exit> {
+    let Loaded {
+        file: mut config,
+        mut bad_sections,
+        cluster_name,
+        ..
+    } = loaded;
+    args.cluster_name = args.cluster_name.or(cluster_name);
     if args.only.is_empty() {
         args.only = default_components(&args, &config);
+    } else if args.config.is_none() && args.only.contains(&Component::Traces) {
+        config.traces.traces_collected = TracesCollected::all();
+        config.logs.metrics_collected.application_signals = Some(Default::default());
     }
+    bad_sections.extend(drop_bad_prometheus(&args, &mut config));
+    args.events &= !sections::stops_logs(&bad_sections);
+    args.only
+        .retain(|component| sections::still_runs(*component, &config, &bad_sections));
+    if args.only.is_empty() {
+        let messages: Vec<_> = bad_sections.iter().map(BadSection::message).collect();
+        bail!("there is nothing to ship: {}", messages.join("; "));
+    }
+    let is_whole = bad_sections.is_empty();
     let endless = args
         .only
         .iter()
@@ -59,6 +84,7 @@ pub async fn run(
         status,
         ..
     } = &context;
+    keep_reporting(bad_sections, status.clone());
     let mut logs = LogSettings::new(config, host)?;
     if let Some(containers) = &mut logs.containers
         && config.joiner.logs.containers.add_entity.unwrap_or(true)
@@ -133,6 +159,7 @@ pub async fn run(
         leader.await?;
     }
     match outcome {
+        Ok(true) if args.once && !is_whole => Ok(Exit::BadInput),
         Ok(true) if args.once && status.task_failures.get() > 0 => Ok(Exit::ServiceFailed),
         Ok(true) => Ok(Exit::Success),
         Ok(false) => {
@@ -145,6 +172,33 @@ pub async fn run(
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(Exit::Success),
         Err(error) => Err(error).context("cannot print records"),
     }
+}
+
+/// Turns Prometheus off if a component would scrape, and its own file is missing or not valid.
+fn drop_bad_prometheus(args: &RunArgs, config: &mut ConfigFile) -> Option<BadSection> {
+    let section = &mut config.logs.metrics_collected.prometheus;
+    let scrapes = |component: &_| matches!(component, Component::Metrics | Component::Cluster);
+    let settings = section.as_ref().filter(|_| args.only.iter().any(scrapes))?;
+    let error = PrometheusConfig::read(&settings.prometheus_config_path).err()?;
+    *section = None;
+    let key = sections::PROMETHEUS;
+    Some(BadSection { key, error })
+}
+
+/// Shows the bad sections in `/readyz` from now on. A problem expires unless it is repeated.
+fn keep_reporting(bad_sections: Vec<BadSection>, status: Arc<AgentStatus>) {
+    let report = move || {
+        for section in &bad_sections {
+            status.report_problem(section.key, section.message());
+        }
+    };
+    report();
+    tokio::spawn(async move {
+        loop {
+            tokio::time::sleep(REPORT_AGAIN).await;
+            report();
+        }
+    });
 }
 
 fn default_components(args: &RunArgs, config: &ConfigFile) -> Vec<Component> {
@@ -166,6 +220,11 @@ async fn start_components(context: &AgentContext, components: &[Component]) -> a
         context
             .start_component("cluster", joiner_agent_cluster::start)
             .await?;
+        if context.config.logs.metrics_collected.prometheus.is_some() {
+            context
+                .start_component("prometheus", prometheus::start_for_cluster)
+                .await?;
+        }
     }
     if components.contains(&Component::Traces) {
         context

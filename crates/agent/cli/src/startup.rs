@@ -9,6 +9,7 @@ use joiner_agent_base::context::{AgentContext, RunOptions};
 use joiner_agent_base::emf::MetricSinks;
 use joiner_agent_base::entity::EntityStore;
 use joiner_agent_base::host::Host;
+use joiner_agent_base::lookup::ClusterAgentClient;
 use joiner_agent_base::pod_cache::PodCache;
 use joiner_agent_base::status::AgentStatus;
 use joiner_k8s_client::{Access, Client};
@@ -55,11 +56,16 @@ pub async fn context(
     };
     let entities = EntityStore::new(&config, &host);
     let sinks = MetricSinks::new(config.joiner.metrics.filters.clone(), status.clone());
+    let cluster_agent = (args.cluster_agent_url.clone())
+        .map(|url| ClusterAgentClient::new(url, kubernetes.clone(), !host.windows).map(Arc::new))
+        .transpose()
+        .context("--cluster-agent-url")?;
     let options = Arc::new(RunOptions {
         once: args.once,
         dry_run: args.dry_run,
         bind: args.bind,
-        cluster_agent_url: args.cluster_agent_url.clone(),
+        in_container: is_in_container(&host),
+        has_cluster_agent: cluster_agent.is_some() || args.only.contains(&Component::Cluster),
         cluster_listen: args.cluster_listen,
     });
     let config = Arc::new(config);
@@ -73,6 +79,7 @@ pub async fn context(
         sinks,
         kubernetes,
         kubelet,
+        cluster_agent,
         pods,
         entities,
         stop,
@@ -80,10 +87,22 @@ pub async fn context(
     })
 }
 
+fn is_set(variable: &str) -> bool {
+    std::env::var_os(variable).is_some_and(|value| !value.is_empty())
+}
+
+/// Says whether the agent runs in a container. The CloudWatch agent goes by `RUN_IN_CONTAINER`,
+/// which its image sets. Without that, a pod's variables or a mounted node show it.
+fn is_in_container(host: &Host) -> bool {
+    match std::env::var("RUN_IN_CONTAINER") {
+        Ok(stated) => stated.eq_ignore_ascii_case("true"),
+        Err(_) => is_set("KUBERNETES_SERVICE_HOST") || host.root.parent().is_some(),
+    }
+}
+
 /// Connects to the API server if it is `required`, or if the flags or the environment name one. A
 /// node's agent never falls back on `~/.kube/config`, which may name any cluster.
 async fn connect(access: &Access, required: bool) -> anyhow::Result<Option<Client>> {
-    let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
     if required || access.kubeconfig.is_some() || access.context.is_some() {
         return Ok(Some(access.connect().await?));
     }

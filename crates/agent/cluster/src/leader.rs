@@ -1,15 +1,15 @@
-//! Leader election and the reporting loop. Of several cluster agents, the one that holds the Lease
+//! The reporting loop. Of several cluster agents, the one that holds the Lease
 //! reports to CloudWatch.
 
-use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Context as _;
 use joiner_agent_base::context::AgentContext;
 use joiner_agent_base::delivery::batch::Destination;
+use joiner_agent_base::leader::while_leading;
 use joiner_agent_base::sync::lock;
-use joiner_k8s_client::{Client, Election};
+use joiner_k8s_client::Client;
 use tokio::time::{sleep, timeout};
 
 use crate::control_plane::ApiServerScrape;
@@ -22,7 +22,6 @@ const CONTROL_PLANE: &str = "the control plane's metrics";
 const QUEUE_BYTES: usize = 8 << 20;
 const POLL: Duration = Duration::from_millis(100);
 const SCRAPE_LIMIT: Duration = Duration::from_secs(45);
-const RELEASE_LIMIT: Duration = Duration::from_secs(2);
 
 pub async fn lead(
     context: AgentContext,
@@ -35,39 +34,8 @@ pub async fn lead(
         }
     };
     context.stop.run_until_cancelled(listed).await;
-    if context.options.dry_run {
-        context
-            .stop
-            .run_until_cancelled(keep_reporting(&context, &client, &index))
-            .await;
-        return Ok(());
-    }
-    let pod = std::env::var("HOSTNAME").unwrap_or_default();
-    let identity = format!("{pod}_{:016x}", RandomState::new().hash_one(0));
-    let namespace = client.default_namespace().to_owned();
-    let election = Election {
-        client: client.clone(),
-        namespace,
-        name: LEASE.into(),
-        identity,
-    };
-    while let Some(leadership) = context
-        .stop
-        .run_until_cancelled(election.clone().win())
-        .await
-    {
-        tracing::info!("this agent now reports the cluster's metrics");
-        tokio::select! {
-            biased;
-            () = leadership.lost() => {}
-            () = context.stop.cancelled() => {}
-            () = keep_reporting(&context, &client, &index) => {}
-        }
-        [OBJECTS, CONTROL_PLANE]
-            .into_iter()
-            .for_each(|source| context.status.forget(source));
-        let _ = timeout(RELEASE_LIMIT, leadership.release()).await;
-    }
+    let report = || keep_reporting(&context, &client, &index);
+    while_leading(&context, &client, LEASE, &[OBJECTS, CONTROL_PLANE], report).await;
     Ok(())
 }
 

@@ -1,5 +1,5 @@
 //! Listens for the client libraries of the embedded metric format (EMF), which send one record on
-//! each line over TCP or UDP.
+//! each line over TCP or UDP, or one in a whole datagram.
 
 mod queues;
 mod record;
@@ -22,7 +22,7 @@ use self::queues::GroupQueues;
 pub use self::record::{ReceivedRecord, parse};
 
 const NAME: &str = "emf";
-const DEFAULT: ServiceAddress = ServiceAddress {
+pub const DEFAULT: ServiceAddress = ServiceAddress {
     address: ListenAddress::port(25888),
     tcp: true,
     udp: true,
@@ -81,7 +81,7 @@ impl EmfListener {
     async fn udp(self: Arc<Self>, address: SocketAddr) -> anyhow::Result<()> {
         let socket = listen::udp(address).await?;
         let handle = |datagram: &[u8], _| {
-            for line in datagram.split(|byte| *byte == b'\n') {
+            for line in record::on_one_line(datagram).split(|byte| *byte == b'\n') {
                 self.enqueue(line);
             }
             Ok::<_, &str>(())

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use joiner_agent_base::context::AgentContext;
-use joiner_agent_base::lookup::{self, MAX_ADDRESSES, SERVICES_ROUTE};
+use joiner_agent_base::lookup::{self, ClusterAgentClient, MAX_ADDRESSES, SERVICES_ROUTE};
 use joiner_agent_base::pod::LocalPod;
 use joiner_k8s_client::{Client, in_time};
 use serde::de::DeserializeOwned;
@@ -52,10 +52,10 @@ impl PodServices {
     }
 
     pub async fn refresh(&mut self, context: &AgentContext, pods: &[Arc<LocalPod>]) {
-        let Some(url) = &context.options.cluster_agent_url else {
+        let Some(cluster_agent) = &context.cluster_agent else {
             return;
         };
-        match fetch(url, pods).await {
+        match fetch(cluster_agent, pods).await {
             Ok(services) => {
                 self.0 = services;
                 context.status.resolve_problem(LOOKUP_TOPIC);
@@ -75,22 +75,15 @@ fn key(pod: &LocalPod) -> String {
 }
 
 async fn fetch(
-    url: &reqwest::Url,
+    cluster_agent: &ClusterAgentClient,
     pods: &[Arc<LocalPod>],
 ) -> anyhow::Result<BTreeMap<String, Vec<String>>> {
-    let client = crate::http::in_cluster_client()
-        .tls_certs_only([])
-        .timeout(LOOKUP_TIMEOUT)
-        .build()?;
     let live = pods.iter().filter(|pod| !pod.is_terminal());
     let question = lookup::ServicesRequest {
         pods: live.take(MAX_ADDRESSES).map(|pod| key(pod)).collect(),
     };
-    let answer = client
-        .post(url.join(SERVICES_ROUTE)?)
-        .json(&question)
-        .send()
-        .await?
-        .error_for_status()?;
-    Ok(answer.json::<lookup::ServicesResponse>().await?.services)
+    let answer: lookup::ServicesResponse = cluster_agent
+        .ask(SERVICES_ROUTE, &question, LOOKUP_TIMEOUT)
+        .await?;
+    Ok(answer.services)
 }

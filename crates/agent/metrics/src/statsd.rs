@@ -2,6 +2,7 @@
 //! dimensions that the CloudWatch agent gives them.
 
 mod aggregator;
+mod dimensions;
 mod line;
 
 use std::sync::Mutex;
@@ -13,15 +14,14 @@ use joiner_agent_base::delivery::batch::Destination;
 use joiner_agent_base::emf::MetricSink;
 use joiner_agent_base::listen::{self, ListenAddress, ListenerLimits, RateLimiter, Refusal};
 use joiner_agent_base::sync::lock;
-use joiner_k8s_client::json::text;
+use serde_json::Value;
 
 pub use self::aggregator::{RecordOptions, StatsdAggregator};
-use self::line::Tags;
+pub use self::dimensions::{common_keys, namespace};
 use crate::clock::now_millis;
-use crate::kubernetes;
 
 const NAME: &str = "statsd";
-const PORT: u16 = 8125;
+pub const PORT: u16 = 8125;
 const LIMITS: ListenerLimits = ListenerLimits {
     max_bytes: 32 << 10,
     messages_per_second: 50_000,
@@ -62,7 +62,6 @@ async fn serve(
         Some(0) => settings.metrics_collection_interval.map_or(10, Into::into),
         stated => stated.unwrap_or(60),
     };
-    let record_options = record_options(context, settings, seconds).await;
     let aggregator = Mutex::<StatsdAggregator>::default();
     let sink = context.sinks.sink("StatsD", QUEUE_BYTES);
     let receiving = rate_limiter.receive(&socket, |datagram, _| {
@@ -81,6 +80,7 @@ async fn serve(
     });
     let flushing = async {
         let mut ticks = tokio::time::interval(Duration::from_secs(seconds.into()));
+        let mut node = None;
         loop {
             let stopping = context
                 .stop
@@ -88,6 +88,8 @@ async fn serve(
                 .await
                 .is_none();
             let finished = std::mem::take(&mut *lock(&aggregator));
+            // The options are made anew, because the instance's details may become known late.
+            let record_options = record_options(context, settings, seconds, &mut node).await;
             flush(context, &sink, finished, &record_options).await;
             if stopping {
                 return Ok(());
@@ -113,31 +115,17 @@ async fn flush(
     }
 }
 
-async fn record_options(context: &AgentContext, settings: &Statsd, seconds: u32) -> RecordOptions {
+async fn record_options(
+    context: &AgentContext,
+    settings: &Statsd,
+    seconds: u32,
+    node: &mut Option<Value>,
+) -> RecordOptions {
     let metrics = &context.config.metrics;
-    let host = &context.host;
-    let mut common = Tags::new();
-    if let Some(appended) = &metrics.append_dimensions {
-        if appended.instance_id.is_some() {
-            common.push(("InstanceId".to_owned(), host.expand("{instance_id}")));
-        }
-        if appended.instance_type.is_some() {
-            let node = kubernetes::node(context).await.unwrap_or_default();
-            let kind = text(&node["metadata"]["labels"]["node.kubernetes.io/instance-type"]);
-            if !kind.is_empty() {
-                common.push(("InstanceType".to_owned(), kind.to_owned()));
-            }
-        }
-    } else if !context.config.agent.omit_hostname {
-        common.push(("host".to_owned(), host.node.clone()));
-    }
     RecordOptions {
-        namespace: metrics
-            .namespace
-            .clone()
-            .map_or("CWAgent".to_owned(), |namespace| namespace.0),
+        namespace: namespace(&context.config).to_owned(),
         separator: settings.metric_separator.clone().unwrap_or("_".to_owned()),
-        common,
+        common: dimensions::of_node(context, node).await,
         rollups: metrics.aggregation_dimensions.clone(),
         high_resolution: seconds < 60,
     }

@@ -9,7 +9,7 @@
 pub mod attributes;
 mod batch;
 pub mod daemon;
-mod listeners;
+pub mod listeners;
 pub mod metrics;
 pub mod otlp;
 mod queue;
@@ -57,7 +57,7 @@ pub async fn start(context: &AgentContext) -> anyhow::Result<()> {
     });
     let component = TraceComponent { context, xray };
     if listeners.signal_spans || listeners.signal_metrics {
-        let signals = component.signals()?;
+        let signals = component.signals();
         for (name, address) in ["signals-grpc", "signals-http"]
             .into_iter()
             .zip(listeners.signals)
@@ -127,9 +127,9 @@ struct TraceComponent<'a> {
 }
 
 impl TraceComponent<'_> {
-    fn signals(&self) -> anyhow::Result<Arc<ApplicationSignals>> {
+    fn signals(&self) -> Arc<ApplicationSignals> {
         let AgentContext {
-            options,
+            cluster_agent,
             config,
             host,
             status,
@@ -143,8 +143,7 @@ impl TraceComponent<'_> {
             .application_signals
             .clone()
             .unwrap_or_default();
-        let workloads = WorkloadResolver::new(options.cluster_agent_url.as_ref(), status.clone())
-            .context("--cluster-agent-url")?;
+        let workloads = WorkloadResolver::new(cluster_agent.clone(), status.clone());
         let stream = if host.node.is_empty() {
             &host.cluster
         } else {
@@ -154,13 +153,13 @@ impl TraceComponent<'_> {
             sinks.sink("Application Signals", RECORDS_BYTES),
             Destination::for_metrics(signals::LOG_GROUP, stream),
         );
-        Ok(Arc::new(ApplicationSignals::new(
+        Arc::new(ApplicationSignals::new(
             settings,
             entities.clone(),
             workloads,
             output,
             self.xray.metrics.clone(),
-        )))
+        ))
     }
 
     fn spans(

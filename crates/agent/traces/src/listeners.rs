@@ -1,7 +1,6 @@
 //! Works out which listeners the configuration asks for, and their addresses.
 
 use joiner_agent_base::config::ConfigFile;
-use joiner_agent_base::config::traces::{Otlp, XrayDaemon, asks_for_traces};
 use joiner_agent_base::listen::ListenAddress;
 
 /// The addresses to listen on. Each pair has one for gRPC and one for HTTP.
@@ -17,24 +16,25 @@ pub struct ListenerAddresses {
 }
 
 impl ListenerAddresses {
-    /// Reads the configuration. One that asks for no listener gets all of them.
+    /// Reads the configuration.
     pub fn new(config: &ConfigFile) -> Self {
         let collected = &config.traces.traces_collected;
         let own = &config.joiner.traces.application_signals;
-        let all = !asks_for_traces(config);
         let or =
             |address: Option<ListenAddress>, port| address.unwrap_or(ListenAddress::port(port));
-        let signal_spans = all || collected.application_signals.is_some();
-        let daemon = collected.xray.or(all.then(XrayDaemon::default));
-        let otlp = collected.otlp.or(all.then(Otlp::default));
+        let signal_spans = collected.application_signals.is_some();
+        let daemon = collected.xray;
         let proxy = daemon
             .and_then(|daemon| daemon.tcp_proxy.bind_address)
             .or(own.proxy_endpoint);
         Self {
             signals: [or(own.grpc_endpoint, 4315), or(own.http_endpoint, 4316)],
             signal_spans,
-            signal_metrics: all || config.logs.metrics_collected.application_signals.is_some(),
-            otlp: otlp.map(|otlp| [or(otlp.grpc_endpoint, 4317), or(otlp.http_endpoint, 4318)]),
+            signal_metrics: config.logs.metrics_collected.application_signals.is_some(),
+            otlp: collected
+                .otlp
+                .as_ref()
+                .map(|otlp| [or(otlp.grpc_endpoint, 4317), or(otlp.http_endpoint, 4318)]),
             daemon: daemon.map(|daemon| or(daemon.bind_address, 2000)),
             proxy: if signal_spans || daemon.is_some() {
                 Some(or(proxy, 2000))
@@ -84,7 +84,7 @@ mod tests {
 
     #[test]
     fn only_what_a_file_names_is_listened_for() {
-        assert_eq!(ports("{}"), [4315, 4316, 4317, 4318, 2000, 2000]);
+        assert_eq!(ports("{}"), [0; 0]);
         assert_eq!(
             ports(r#"{"traces":{"traces_collected":{"app_signals":{}}}}"#),
             [4315, 4316, 2000]

@@ -20,6 +20,24 @@ const MAX_ITEM_BYTES: usize = 256 << 10;
 /// A request may have this many spans, metrics, scopes or resources, and a metric this many data
 /// points.
 const MAX_PARTS: usize = 50_000;
+/// The fields of a span that are enums, with the names of their values from 0 on.
+const ENUMS: [(&str, &[&str]); 2] = [
+    (
+        "kind",
+        &[
+            "SPAN_KIND_UNSPECIFIED",
+            "SPAN_KIND_INTERNAL",
+            "SPAN_KIND_SERVER",
+            "SPAN_KIND_CLIENT",
+            "SPAN_KIND_PRODUCER",
+            "SPAN_KIND_CONSUMER",
+        ],
+    ),
+    (
+        "code",
+        &["STATUS_CODE_UNSET", "STATUS_CODE_OK", "STATUS_CODE_ERROR"],
+    ),
+];
 
 /// The two ways in which an OTLP request is encoded.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -131,12 +149,39 @@ impl Encoding {
     }
 }
 
-/// Rewrites what OTLP's JSON allows and `opentelemetry_proto` refuses: an omitted empty list or
-/// key, and `NaN` written as a string.
+/// Spells a field's name as OTLP's JSON does. Protobuf's own libraries can also write it as the
+/// schema has it, such as `trace_id`, and the OpenTelemetry collector takes both.
+fn camel_case(key: String) -> String {
+    if !key.contains('_') {
+        return key;
+    }
+    let mut words = key.split('_');
+    let mut camel = words.next().unwrap_or_default().to_owned();
+    for word in words {
+        let mut letters = word.chars();
+        camel.extend(letters.next().map(|first| first.to_ascii_uppercase()));
+        camel.push_str(letters.as_str());
+    }
+    camel
+}
+
+/// Rewrites what the OpenTelemetry collector takes and `opentelemetry_proto` does not: names in
+/// snake case, an enum's name, an omitted empty list or key, and `NaN` written as a string.
 fn normalize_json(json: &mut Value) {
     match json {
         Value::Array(items) => items.iter_mut().for_each(normalize_json),
         Value::Object(fields) => {
+            if fields.keys().any(|key| key.contains('_')) {
+                let renamed = std::mem::take(fields).into_iter();
+                *fields = renamed.map(|(key, it)| (camel_case(key), it)).collect();
+            }
+            for (key, names) in ENUMS {
+                if let Some(value) = fields.get_mut(key)
+                    && let Some(number) = names.iter().position(|name| value == name)
+                {
+                    *value = number.into();
+                }
+            }
             for kind in ["arrayValue", "kvlistValue"] {
                 if let Some(Value::Object(list)) = fields.get_mut(kind) {
                     list.entry("values").or_insert(Value::Array(Vec::new()));
@@ -201,7 +246,11 @@ impl<'a> Visitor<'a> for Member<'_> {
     fn visit_map<M: MapAccess<'a>>(self, mut object: M) -> Result<Self::Value, M::Error> {
         let mut found = None;
         while let Some((key, value)) = object.next_entry::<String, &RawValue>()? {
-            found = if key == self.0 { Some(value) } else { found };
+            found = if camel_case(key) == self.0 {
+                Some(value)
+            } else {
+                found
+            };
         }
         Ok(found)
     }

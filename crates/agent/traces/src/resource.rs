@@ -59,7 +59,17 @@ pub fn complete(
         ),
         ("cloud.region", Some(&*host.region)),
         ("cloud.availability_zone", host.instance.zone.as_deref()),
+        ("cloud.account.id", host.account()),
         ("host.id", host.instance.id.as_deref()),
+        (
+            "host.name",
+            identity.and(Some(host.hostname()).filter(|name| !name.is_empty())),
+        ),
+        (
+            "host.image.id",
+            host.instance.details.image.get().map(String::as_str),
+        ),
+        ("K8s.Node", identity.and(host.instance.id.as_deref())),
         ("k8s.cluster.name", Some(&*entities.cluster)),
         ("aws.log.group.names", identity.map(|_| &*log_group)),
         (

@@ -35,6 +35,7 @@ use xxhash_rust::xxh3::Xxh3DefaultBuilder;
 use self::dimensions::{Dimensions, TelemetrySource};
 use self::limiter::CardinalityLimiter;
 use self::points::{DataPoint, OtlpMetric};
+pub use self::records::NAMESPACE;
 use self::records::{RecordAggregator, SeriesKey};
 use self::workloads::WorkloadResolver;
 use crate::attributes::{AttributeIndex, pairs, scalar};

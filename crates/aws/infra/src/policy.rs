@@ -463,6 +463,7 @@ pub fn telemetry(location: &ClusterLocation, options: &Options) -> Value {
     document([
         allow("WriteLogs", &logs, groups.collect::<Vec<_>>()),
         allow("WriteTraces", &traces, "*"),
+        allow("FindAutoScalingGroup", &["ec2:DescribeTags"], "*"),
     ])
 }
 

@@ -30,8 +30,9 @@ pub struct MetricsCollected {
     pub kubernetes: Option<InsightsConfig>,
     pub prometheus: Option<metrics::Prometheus>,
     pub emf: Option<metrics::Emf>,
-    #[serde(alias = "app_signals")]
     pub application_signals: Option<traces::SignalsConfig>,
+    /// This older name counts only in a file that lacks the newer one.
+    pub(super) app_signals: Option<traces::SignalsConfig>,
 }
 
 /// The keys under `logs.logs_collected`, which add to the logs that are read by default.

@@ -32,6 +32,8 @@ pub struct MetricsSection {
 pub struct AppendDimensions {
     pub instance_id: Option<String>,
     pub instance_type: Option<String>,
+    pub image_id: Option<String>,
+    pub auto_scaling_group_name: Option<String>,
 }
 
 /// The keys under `metrics.metrics_collected`.
@@ -91,6 +93,7 @@ impl TryFrom<String> for ServiceAddress {
 #[serde(expecting = "an object")]
 pub struct Prometheus {
     /// This is a file, or `env:NAME` for the text of an environment variable.
+    #[serde(default = "operators_prometheus_path")]
     pub prometheus_config_path: PathBuf,
     pub cluster_name: Option<String>,
     pub log_group_name: Option<String>,
@@ -98,6 +101,11 @@ pub struct Prometheus {
     pub disable_metric_extraction: bool,
     #[serde(default)]
     pub emf_processor: EmfProcessor,
+}
+
+/// Returns where the CloudWatch operator, and so the chart, mounts the Prometheus configuration.
+fn operators_prometheus_path() -> PathBuf {
+    "/etc/prometheusconfig/prometheus.yaml".into()
 }
 
 /// The keys that say which scraped series become CloudWatch metrics.

@@ -26,10 +26,23 @@ pub struct Traces {
 #[derive(Default, Deserialize)]
 #[serde(default, expecting = "an object")]
 pub struct TracesCollected {
-    #[serde(alias = "app_signals")]
     pub application_signals: Option<Empty>,
+    /// This older name counts only in a file that lacks the newer one.
+    pub(super) app_signals: Option<Empty>,
     pub xray: Option<XrayDaemon>,
     pub otlp: Option<Otlp>,
+}
+
+impl TracesCollected {
+    /// Turns on every listener for spans, at its default address.
+    pub fn all() -> Self {
+        Self {
+            application_signals: Some(Empty {}),
+            app_signals: None,
+            xray: Some(XrayDaemon::default()),
+            otlp: Some(Otlp::default()),
+        }
+    }
 }
 
 /// An object whose presence is all that matters.
@@ -125,6 +138,7 @@ pub fn asks_for_traces(config: &ConfigFile) -> bool {
         application_signals,
         xray,
         otlp,
+        ..
     } = &config.traces.traces_collected;
     let metrics = &config.logs.metrics_collected.application_signals;
     application_signals.is_some() || xray.is_some() || otlp.is_some() || metrics.is_some()

@@ -1,6 +1,8 @@
 //! The cluster agent on a real API server, with the rights that its page lists.
 
 mod expected;
+mod lookup;
+mod prometheus;
 
 use std::collections::BTreeSet;
 use std::io::Read;

@@ -43,7 +43,6 @@ fn each_unsupported_key_is_named_however_the_file_was_saved() {
         "metrics": {"metrics_collected": {"cpu": {}}},
     });
     let keys = [
-        "agent.run_as_user",
         "logs.logs_collected.files.collect_list[0].auto_removal",
         "logs.metrics_collected.kubernetes.jmx_container_insights",
         "metrics.metrics_collected.cpu",
@@ -57,6 +56,27 @@ fn each_unsupported_key_is_named_however_the_file_was_saved() {
         assert_eq!(check(bytes, &[]), (Some(0), warnings.clone()));
     }
     assert_eq!(check(config.to_string(), &["--strict"]).0, Some(1));
+}
+
+#[test]
+fn keys_that_ask_for_nothing_missing_get_no_warning_and_a_newer_name_wins() {
+    let text = json!({
+        "agent": {"run_as_user": "cwagent", "usage_data": false},
+        "logs": {
+            "metrics_collected": {
+                "app_signals": {"hosted_in": "old"},
+                "application_signals": {"hosted_in": "new"},
+                "kubernetes": {"jmx_container_insights": false},
+            },
+        },
+        "traces": {"traces_collected": {"app_signals": {}}, "local_mode": false},
+    })
+    .to_string();
+    assert_eq!(check(&text, &["--strict"]), (Some(0), String::new()));
+    let (file, _) = joiner_agent_base::config::ConfigFile::parse(&text).unwrap();
+    let signals = file.logs.metrics_collected.application_signals.unwrap();
+    assert_eq!(signals.hosted_in.unwrap(), "new");
+    assert!(file.traces.traces_collected.application_signals.is_some());
 }
 
 #[test]

@@ -7,6 +7,8 @@ mod config;
 mod delivery;
 mod files;
 #[cfg(unix)]
+mod instance;
+#[cfg(unix)]
 mod journal;
 #[cfg(unix)]
 mod kubernetes;
@@ -30,6 +32,8 @@ mod released;
 mod rig;
 #[cfg(unix)]
 mod running;
+#[cfg(unix)]
+mod sections;
 #[cfg(unix)]
 mod switch;
 #[cfg(unix)]

@@ -3,6 +3,7 @@
 mod delivery;
 mod limits;
 
+mod parity;
 mod sdks;
 mod segments;
 mod signals;

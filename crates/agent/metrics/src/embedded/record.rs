@@ -1,9 +1,12 @@
 //! Validates a record that an EMF client has sent, and applies the metric filters to it.
 
+use std::borrow::Cow;
+
 use joiner_agent_base::config::{MetricFilter, check_group_name};
 use joiner_agent_base::emf::NAMESPACE_KEYS;
 use joiner_k8s_client::json::sorted;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::{Map, Value};
 
 /// An entry of a record's `CloudWatchMetrics`, which declares metrics and their dimension sets.
@@ -33,6 +36,17 @@ pub struct ReceivedRecord {
     /// The record as it was received, unless a filter has changed it. It is `None` if its
     /// Kubernetes namespace is filtered out.
     pub message: Option<String>,
+}
+
+/// Joins the lines of a datagram if together they are one record. JSON has line breaks only between
+/// its tokens, so spaces can take their place.
+pub fn on_one_line(datagram: &[u8]) -> Cow<'_, [u8]> {
+    let datagram = datagram.trim_ascii();
+    if !datagram.contains(&b'\n') || serde_json::from_slice::<IgnoredAny>(datagram).is_err() {
+        return datagram.into();
+    }
+    let spaced = |byte: &u8| if b"\r\n".contains(byte) { b' ' } else { *byte };
+    datagram.iter().map(spaced).collect()
 }
 
 /// Reads and filters a record. A record that declares no metrics is a structured log, and is

@@ -275,6 +275,14 @@ pub fn mounts(table: &str) -> impl Iterator<Item = MountInfo<'_>> {
     })
 }
 
+/// Returns the disk that holds a folder, by the deepest mount above it, or else nothing.
+pub fn device_of<'a>(table: &'a str, folder: &str) -> &'a str {
+    mounts(table)
+        .filter(|mount| std::path::Path::new(folder).starts_with(mount.point))
+        .max_by_key(|mount| mount.point.len())
+        .map_or("", |mount| mount.device)
+}
+
 /// Returns the uid in a cgroup's name, which is `pod<uid>` or `kubepods-burstable-pod<uid>.slice`.
 /// systemd writes each `-` of the uid as `_`.
 pub fn pod_uid(folder: &str) -> Option<String> {

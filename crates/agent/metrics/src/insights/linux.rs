@@ -17,6 +17,8 @@ use crate::rates::CounterHistory;
 /// The search for pods' cgroups goes this deep. The deepest layout in use is
 /// `kubelet.slice/kubelet-kubepods.slice/kubelet-kubepods-burstable.slice/POD`.
 const POD_DEPTH: usize = 5;
+/// containerd keeps the containers' writable layers here.
+const CONTAINER_LAYERS: &str = "/var/lib/containerd";
 /// The agent's pod mounts these folders when it does not see the node's whole file system.
 const FOLDERS: [&str; 3] = [
     "/var/log",
@@ -161,9 +163,11 @@ impl LinuxSampler {
             "{} is not a node's /proc",
             proc.display()
         );
+        let mounts = read(proc.join("1/mountinfo"));
         let mut node = ResourceUsage {
             values: meter.values,
-            filesystems: self.filesystems(),
+            filesystems: self.filesystems(&mounts),
+            container_device: kernel::device_of(&mounts, CONTAINER_LAYERS).to_owned(),
             ..Default::default()
         };
         // `/proc/net` would show the agent's own network namespace, so that of process 1 is read.
@@ -239,9 +243,8 @@ impl LinuxSampler {
     }
 
     /// Measures each disk that holds a folder which the agent can see.
-    fn filesystems(&self) -> Vec<DeviceUsage> {
-        let table = read(self.host.path("/proc/1/mountinfo"));
-        let mounts: Vec<_> = kernel::mounts(&table).collect();
+    fn filesystems(&self, table: &str) -> Vec<DeviceUsage> {
+        let mounts: Vec<_> = kernel::mounts(table).collect();
         // If a mount point is not passed into the agent's pod, the folder at its path is on another
         // device. Results are therefore matched by device number.
         let points = mounts.iter().map(|mount| mount.point).chain(FOLDERS);

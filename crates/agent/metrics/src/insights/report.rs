@@ -92,7 +92,7 @@ impl InsightsReport<'_> {
         );
         builder.put_all("", &states::counts(pod));
         if self.settings.enhanced_container_insights {
-            builder.put_all("", &states::of_pod(pod, &restarts));
+            builder.put_all("", &states::of_pod(pod));
         }
         if !pod.is_terminal() {
             self.put_usage(&mut builder, usage);

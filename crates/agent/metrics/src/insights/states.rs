@@ -58,10 +58,9 @@ pub fn counts(pod: &LocalPod) -> Measurements {
     ])
 }
 
-/// Returns the values for a pod's phase and its containers' states. `restarts` has each container's
-/// restarts since the last report. The metric of a reason is present only while that reason
-/// applies.
-pub fn of_pod(pod: &LocalPod, restarts: &[Option<f64>]) -> Measurements {
+/// Returns the values for a pod's phase and its containers' states. The metric of a reason is
+/// present only while that reason applies.
+pub fn of_pod(pod: &LocalPod) -> Measurements {
     let mut values = Measurements::from([
         ("status_ready", pod.ready.into()),
         ("status_scheduled", pod.scheduled.into()),
@@ -86,14 +85,9 @@ pub fn of_pod(pod: &LocalPod, restarts: &[Option<f64>]) -> Measurements {
             in_state(pod, ContainerState::Terminated),
         ),
     ]);
-    for (index, container) in pod.containers.iter().enumerate() {
-        let restarted = restarts
-            .get(index)
-            .copied()
-            .flatten()
-            .is_some_and(|count| count > 0.0);
-        let killed = was_killed(container, restarted)
-            .then_some("container_status_terminated_reason_oom_killed");
+    for container in &pod.containers {
+        let killed =
+            was_killed(container).then_some("container_status_terminated_reason_oom_killed");
         for name in waiting_reason(container).into_iter().chain(killed) {
             *values.entry(name).or_default() += 1.0;
         }
@@ -101,16 +95,11 @@ pub fn of_pod(pod: &LocalPod, restarts: &[Option<f64>]) -> Measurements {
     values
 }
 
-/// Says whether the container has run out of memory. The kubelet restarts it within seconds, so the
-/// last termination counts too.
-fn was_killed(container: &Container, restarted: bool) -> bool {
-    match container.state {
-        Some(ContainerState::Terminated) => container.reason == OUT_OF_MEMORY,
-        state => {
-            container.last_reason == OUT_OF_MEMORY
-                && (restarted || state == Some(ContainerState::Waiting))
-        }
-    }
+/// Says whether the container has run out of memory. As in the CloudWatch agent, its last
+/// termination counts for as long as it is the last.
+fn was_killed(container: &Container) -> bool {
+    container.last_reason == OUT_OF_MEMORY
+        || container.state == Some(ContainerState::Terminated) && container.reason == OUT_OF_MEMORY
 }
 
 fn waiting_reason(container: &Container) -> Option<&'static str> {

@@ -200,7 +200,13 @@ impl StatsSummary {
             };
             for container in pod.containers.iter().flatten() {
                 if let Some(usage) = usage.children.get_mut(&container.name) {
-                    usage.filesystems.extend(container.filesystem());
+                    let on_disk = |layer| DeviceUsage {
+                        name: node.container_device.clone(),
+                        ..layer
+                    };
+                    usage
+                        .filesystems
+                        .extend(container.filesystem().map(on_disk));
                 }
             }
         }

@@ -23,6 +23,8 @@ pub struct ResourceUsage {
     pub interfaces: Vec<DeviceUsage>,
     pub disks: Vec<DeviceUsage>,
     pub filesystems: Vec<DeviceUsage>,
+    /// A node has here the disk that holds its containers' writable layers, if that is known.
+    pub container_device: String,
     /// A node has its pods here by uid, and a pod has its containers by name.
     pub children: BTreeMap<String, ResourceUsage>,
 }

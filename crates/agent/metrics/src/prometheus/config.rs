@@ -1,5 +1,5 @@
-//! Reads the parts of a Prometheus configuration file that scraping on one node needs. The types
-//! have the names of Prometheus's own sections.
+//! Reads the parts of a Prometheus configuration file that scraping needs. The types have
+//! the names of Prometheus's own sections.
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -10,6 +10,7 @@ use joiner_agent_base::config::{key_name, read_text};
 use serde::Deserialize;
 
 use super::relabel::{Labels, RelabelConfig};
+use super::targets::static_targets;
 use crate::http::{base_url, is_scheme};
 
 const DEFAULT_INTERVAL: Duration = Duration::from_secs(60);
@@ -29,6 +30,9 @@ pub struct PrometheusConfig {
 pub struct GlobalConfig {
     scrape_interval: Option<PrometheusDuration>,
     scrape_timeout: Option<PrometheusDuration>,
+    /// This is for rules, which neither this agent nor the CloudWatch agent evaluates.
+    #[serde(rename = "evaluation_interval")]
+    _evaluation_interval: Option<String>,
 }
 
 /// One job: how its targets are found, relabelled and scraped.
@@ -43,6 +47,7 @@ pub struct ScrapeConfig {
     pub params: BTreeMap<String, Vec<String>>,
     pub honor_labels: bool,
     pub sample_limit: usize,
+    pub bearer_token: Option<String>,
     pub bearer_token_file: Option<PathBuf>,
     pub authorization: Authorization,
     pub basic_auth: Option<BasicAuth>,
@@ -108,11 +113,29 @@ pub enum DiscoveryRole {
     Ingress,
 }
 
+impl DiscoveryRole {
+    /// Says whether the role can have targets that belong to one node.
+    pub fn is_on_nodes(self) -> bool {
+        !matches!(self, Self::Service | Self::Ingress)
+    }
+
+    /// Says whether the role can have targets that belong to no node.
+    pub fn is_off_nodes(self) -> bool {
+        !matches!(self, Self::Pod | Self::Node)
+    }
+}
+
 /// Limits discovery to these namespaces, unless the list is empty.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Namespaces {
     pub names: Vec<String>,
+}
+
+impl Namespaces {
+    pub fn include(&self, namespace: &str) -> bool {
+        self.names.is_empty() || self.names.iter().any(|name| name == namespace)
+    }
 }
 
 /// A duration such as `30s` or `1m30s`.
@@ -160,6 +183,10 @@ impl ScrapeConfig {
         Ok(())
     }
 
+    pub fn roles(&self) -> impl Iterator<Item = DiscoveryRole> {
+        self.kubernetes_sd_configs.iter().map(|one| one.role)
+    }
+
     pub fn interval(&self, global: &GlobalConfig) -> Duration {
         self.scrape_interval
             .or(global.scrape_interval)
@@ -184,7 +211,8 @@ pub fn exists(path: &Path) -> bool {
 }
 
 impl PrometheusConfig {
-    /// Returns the configuration, and a warning for each key or role in it that is not supported.
+    /// Returns the configuration, and a warning for each key in it that is not supported and each
+    /// job that can find nothing.
     pub fn read(path: &Path) -> anyhow::Result<(Self, Vec<String>)> {
         let text = match variable(path) {
             Some(variable) => std::env::var(variable).map_err(Into::into),
@@ -229,17 +257,11 @@ impl PrometheusConfig {
                 "{place} needs a job_name of its own"
             );
             job.check_targets().context(place.clone())?;
-            for discovery in &job.kubernetes_sd_configs {
-                let role = match discovery.role {
-                    DiscoveryRole::Service => "service",
-                    DiscoveryRole::Ingress => "ingress",
-                    DiscoveryRole::Pod
-                    | DiscoveryRole::Node
-                    | DiscoveryRole::Endpoints
-                    | DiscoveryRole::EndpointSlice => continue,
-                };
+            if job.roles().next().is_none() && static_targets(job).next().is_none() {
                 warnings.push(format!(
-                    "{place}: the role {role} is not supported, as its targets are on no one node"
+                    "{place}: the job {} can find no target, as it has no kubernetes_sd_configs \
+                     and keeps none of static_configs",
+                    job.job_name
                 ));
             }
         }

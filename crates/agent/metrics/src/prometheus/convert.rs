@@ -12,7 +12,7 @@ use super::relabel::{self, Labels, set};
 use crate::rates::CounterHistory;
 
 const NAME: &str = "__name__";
-const NAMESPACE: &str = "ContainerInsights/Prometheus";
+pub const NAMESPACE: &str = "ContainerInsights/Prometheus";
 /// A label or a value takes about this much memory in a map, beside its text.
 const ENTRY_BYTES: usize = 96;
 

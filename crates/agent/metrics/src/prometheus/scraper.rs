@@ -1,9 +1,9 @@
 //! Runs one Prometheus job: discovers its targets at each interval, and scrapes them.
 
-use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, bail, ensure};
@@ -14,11 +14,12 @@ use joiner_agent_base::context::AgentContext;
 use joiner_agent_base::delivery::batch::Destination;
 use joiner_agent_base::emf::MetricSink;
 use joiner_agent_base::exposition::{Parser, Sample, open_page};
-use serde_json::Value;
+use joiner_agent_base::sync::lock;
 
+use super::cluster_objects::{ClusterObjects, without_large_fields};
 use super::config::{DiscoveryRole, ScrapeConfig};
 use super::convert::SampleConverter;
-use super::targets::{ScrapeTarget, TargetDiscovery};
+use super::targets::{Scope, ScrapeTarget, TargetDiscovery};
 use crate::clock::STALE_AFTER_INTERVALS;
 use crate::kubernetes;
 use crate::rates::CounterHistory;
@@ -30,6 +31,7 @@ const DEFAULT_SAMPLE_LIMIT: usize = 50_000;
 /// Samples with the same labels share a record, so they are buffered until they take this much
 /// memory.
 const BUFFERED_BYTES: usize = 256 << 10;
+const POLL: Duration = Duration::from_millis(100);
 const SLICE_BYTES: usize = 4 << 10;
 /// Services are read from the API server again after this long.
 const SERVICES_TTL: Duration = Duration::from_secs(300);
@@ -39,6 +41,9 @@ pub struct Scraper {
     pub context: AgentContext,
     pub settings: Arc<Prometheus>,
     pub job: ScrapeConfig,
+    pub scope: Scope,
+    /// Only the cluster agent has any of these.
+    pub objects: Arc<Mutex<ClusterObjects>>,
     pub topic: String,
     pub group: String,
     pub sink: MetricSink,
@@ -61,14 +66,17 @@ fn read(path: &Path) -> anyhow::Result<String> {
 
 impl Scraper {
     /// Returns how long the job may go without a successful scrape before it counts as stale.
-    pub fn stale_after(&self) -> Duration {
+    fn stale_after(&self) -> Duration {
         self.interval * STALE_AFTER_INTERVALS + self.timeout
     }
 
     pub async fn run(self: Arc<Self>) -> anyhow::Result<()> {
+        let status = &self.context.status;
+        status.expect_data(&self.topic, self.stale_after());
         let client = self.client()?;
         let once = self.context.options.once;
         let mut discovery = TargetDiscovery {
+            scope: self.scope,
             node_name: self.context.host.node.clone(),
             ..Default::default()
         };
@@ -80,16 +88,15 @@ impl Scraper {
                 discovery.services = BTreeMap::new();
                 services_read = Instant::now();
             }
-            self.discover(&mut discovery).await;
+            let targets = self.targets(&mut discovery).await;
+            if round == 1 && targets.is_empty() {
+                self.report_no_targets();
+            }
             let known = |target| {
                 let own = counters.remove(&target).unwrap_or_default();
                 (target, own)
             };
-            counters = discovery
-                .targets(&self.job)
-                .into_iter()
-                .map(known)
-                .collect();
+            counters = targets.into_iter().map(known).collect();
             // The first round is not sent, because a counter's increase needs a previous sample.
             self.scrape_all(&client, &mut counters, round > 0).await;
             if once && round > 0 {
@@ -110,6 +117,38 @@ impl Scraper {
             )?);
         }
         Ok(builder.build()?)
+    }
+
+    /// Says that the job has found nothing. That is a fault only if no other agent has a part in it.
+    fn report_no_targets(&self) {
+        let topic = &self.topic;
+        let is_shared = match self.scope {
+            Scope::Alone => false,
+            Scope::Node => true,
+            Scope::Cluster => Scope::Node.has_part_in(&self.job),
+        };
+        if is_shared {
+            tracing::info!("{topic} has no targets for this agent");
+        } else {
+            tracing::warn!("{topic} finds no targets");
+        }
+    }
+
+    async fn targets(&self, discovery: &mut TargetDiscovery) -> BTreeSet<ScrapeTarget> {
+        if self.scope != Scope::Cluster {
+            self.discover(discovery).await;
+            return discovery.targets(&self.job);
+        }
+        let listed = async {
+            while !lock(&self.objects).has_synced(&self.job) {
+                tokio::time::sleep(POLL).await;
+            }
+        };
+        // A kind that cannot be listed shows as a problem, and must not stop the static targets.
+        let _ = tokio::time::timeout(self.timeout, listed).await;
+        let discovered = lock(&self.objects).targets(&self.job);
+        let stated = self.scope.static_targets(&self.job);
+        stated.chain(discovered).collect()
     }
 
     async fn discover(&self, discovery: &mut TargetDiscovery) {
@@ -138,10 +177,8 @@ impl Scraper {
     }
 
     async fn read_services(&self, discovery: &mut TargetDiscovery) -> anyhow::Result<()> {
-        let (Some(client), Some(_)) = (
-            &self.context.kubernetes,
-            &self.context.options.cluster_agent_url,
-        ) else {
+        let (Some(client), Some(_)) = (&self.context.kubernetes, &self.context.cluster_agent)
+        else {
             bail!("the role needs the API server and --cluster-agent-url");
         };
         discovery
@@ -215,6 +252,7 @@ impl Scraper {
     ) -> anyhow::Result<reqwest::RequestBuilder> {
         let ScrapeConfig {
             authorization,
+            bearer_token,
             bearer_token_file,
             basic_auth,
             ..
@@ -224,7 +262,8 @@ impl Scraper {
             .credentials_file
             .as_ref()
             .or(bearer_token_file.as_ref());
-        if let Some(token) = secret(&authorization.credentials, file)? {
+        let stated = authorization.credentials.clone().or(bearer_token.clone());
+        if let Some(token) = secret(&stated, file)? {
             request = request.header(
                 "authorization",
                 format!(
@@ -328,17 +367,4 @@ impl Scraper {
             self.sink.send(&destination, record);
         }
     }
-}
-
-/// Removes a Service's large fields, which relabelling has no use for.
-fn without_large_fields(mut service: Value) -> Value {
-    for place in [
-        "/metadata/managedFields",
-        "/metadata/annotations/kubectl.kubernetes.io~1last-applied-configuration",
-    ] {
-        if let Some(field) = service.pointer_mut(place) {
-            *field = Value::Null;
-        }
-    }
-    service
 }

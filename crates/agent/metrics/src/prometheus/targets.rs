@@ -1,7 +1,8 @@
-//! Discovers a job's targets on this node. Each node scrapes its own pods, so no agent's work grows
-//! with the cluster.
+//! Discovers a job's targets on this node, and says which agent scrapes which. Each node scrapes its
+//! own pods, so no agent's work grows with the cluster.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use joiner_agent_base::pod::{Container, ContainerRole, LocalPod, Port};
@@ -13,7 +14,7 @@ use super::relabel::{self, Labels, set};
 use crate::http::{base_url, socket_address};
 use crate::kubernetes::PodServices;
 
-const META: &str = "__meta_kubernetes_";
+pub(super) const META: &str = "__meta_kubernetes_";
 const KUBELET_PORT: u64 = 10250;
 
 /// A URL to scrape, and the labels that its samples get.
@@ -23,9 +24,61 @@ pub struct ScrapeTarget {
     pub labels: Labels,
 }
 
+/// The share of a job's targets that one agent scrapes.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Scope {
+    /// A node's agent with no cluster agent takes its node's targets, and every static one.
+    #[default]
+    Alone,
+    /// A node's agent takes its node's targets, and the static ones on its loopback.
+    Node,
+    /// The cluster agent takes the other static targets, and those that are on no node.
+    Cluster,
+}
+
+impl Scope {
+    /// Returns this scope's share of the job's `static_configs`.
+    pub fn static_targets(self, job: &ScrapeConfig) -> impl Iterator<Item = ScrapeTarget> {
+        static_targets(job).filter(move |target| match self {
+            Self::Alone => true,
+            Self::Node => is_loopback(&target.url),
+            Self::Cluster => !is_loopback(&target.url),
+        })
+    }
+
+    /// Says whether the job can ever have a target in this scope.
+    pub fn has_part_in(self, job: &ScrapeConfig) -> bool {
+        let discovers = |role: DiscoveryRole| match self {
+            Self::Alone | Self::Node => role.is_on_nodes(),
+            Self::Cluster => role.is_off_nodes(),
+        };
+        job.roles().any(discovers) || self.static_targets(job).next().is_some()
+    }
+}
+
+/// Says whether the URL leads to another program on each machine that follows it.
+fn is_loopback(url: &reqwest::Url) -> bool {
+    let host = url.host_str().unwrap_or_default();
+    let address = host.trim_matches(['[', ']']).parse::<IpAddr>();
+    host == "localhost" || address.is_ok_and(|ip| ip.is_loopback() || ip.is_unspecified())
+}
+
+/// Returns the targets of `static_configs` that relabelling keeps.
+pub(super) fn static_targets(job: &ScrapeConfig) -> impl Iterator<Item = ScrapeTarget> {
+    let stated = job.static_configs.iter().flat_map(|group| {
+        group.targets.iter().map(|address| {
+            let mut labels = group.labels.clone();
+            set(&mut labels, "__address__", address);
+            labels
+        })
+    });
+    stated.filter_map(|labels| finish(job, labels))
+}
+
 /// The Kubernetes objects from which targets are discovered.
 #[derive(Default)]
 pub struct TargetDiscovery {
+    pub scope: Scope,
     pub node_name: String,
     pub node: Value,
     pub pods: Vec<Arc<LocalPod>>,
@@ -35,7 +88,7 @@ pub struct TargetDiscovery {
 }
 
 /// Sets the label `__meta_kubernetes_PREFIX_KEY` for each pair.
-fn meta<'a>(
+pub(super) fn meta<'a>(
     labels: &mut Labels,
     prefix: &str,
     values: impl IntoIterator<Item = (&'a str, &'a str)>,
@@ -63,7 +116,7 @@ fn meta_for_map<'a>(
 }
 
 /// Sets the meta labels for an object's name, labels and annotations.
-fn meta_for_object(labels: &mut Labels, kind: &str, object: &Value) {
+pub(super) fn meta_for_object(labels: &mut Labels, kind: &str, object: &Value) {
     meta(labels, kind, [("name", json::name(object))]);
     for (prefix, key) in [("label", "labels"), ("annotation", "annotations")] {
         let pairs =
@@ -74,17 +127,9 @@ fn meta_for_object(labels: &mut Labels, kind: &str, object: &Value) {
 
 impl TargetDiscovery {
     pub fn targets(&self, job: &ScrapeConfig) -> BTreeSet<ScrapeTarget> {
-        let stated = job.static_configs.iter().flat_map(|group| {
-            group.targets.iter().map(|address| {
-                let mut labels = group.labels.clone();
-                set(&mut labels, "__address__", address);
-                labels
-            })
-        });
-        let mut targets: BTreeSet<_> = stated.filter_map(|labels| finish(job, labels)).collect();
+        let mut targets: BTreeSet<_> = self.scope.static_targets(job).collect();
         for discovery in &job.kubernetes_sd_configs {
-            let names = &discovery.namespaces.names;
-            let wanted = |pod: &&Arc<LocalPod>| names.is_empty() || names.contains(&pod.namespace);
+            let wanted = |pod: &&Arc<LocalPod>| discovery.namespaces.include(&pod.namespace);
             let pods = self
                 .pods
                 .iter()
@@ -284,7 +329,7 @@ impl TargetDiscovery {
 
 /// Adds the job's defaults to a discovered label set, relabels it, and builds the target's URL.
 /// Returns `None` if a rule drops the target or its address is unusable.
-fn finish(job: &ScrapeConfig, mut labels: Labels) -> Option<ScrapeTarget> {
+pub(super) fn finish(job: &ScrapeConfig, mut labels: Labels) -> Option<ScrapeTarget> {
     let first_values = job
         .params
         .iter()

@@ -126,9 +126,11 @@ impl StatsdAggregator {
             .filter(|line| !line.is_empty())
         {
             match str::from_utf8(line).ok().and_then(parse) {
-                Some((name, tags, update)) => {
-                    if !self.apply((name.to_owned(), tags), update) {
-                        refuse(Refusal::Series);
+                Some((name, series)) => {
+                    for (tags, updates) in series {
+                        if !self.apply((name.to_owned(), tags), &updates) {
+                            refuse(Refusal::Series);
+                        }
                     }
                 }
                 None => refuse(Refusal::Malformed),
@@ -136,7 +138,10 @@ impl StatsdAggregator {
         }
     }
 
-    fn apply(&mut self, key: (String, Tags), update: SeriesUpdate) -> bool {
+    fn apply(&mut self, key: (String, Tags), updates: &[SeriesUpdate]) -> bool {
+        let Some(first) = updates.first() else {
+            return true;
+        };
         let room = self.bytes < MEMORY_BYTES;
         if !room && !self.series.contains_key(&key) {
             return false;
@@ -146,10 +151,13 @@ impl StatsdAggregator {
                 .iter()
                 .map(|(key, value)| TAG_BYTES + key.len() + value.len());
             self.bytes += SERIES_BYTES + name.len() + tags.sum::<usize>();
-            Aggregate::new(update)
+            Aggregate::new(*first)
         });
         let before = aggregate.entries();
-        let applied = aggregate.apply(update, room);
+        let mut applied = true;
+        for update in updates {
+            applied &= aggregate.apply(*update, room);
+        }
         self.bytes += (aggregate.entries() - before) * BUCKET_BYTES;
         applied
     }

@@ -43,9 +43,19 @@ struct MetricHeader {
 #[serde(default, rename_all = "camelCase")]
 struct Aggregation {
     #[prost(int32, tag = "2")]
+    #[serde(alias = "aggregation_temporality", deserialize_with = "temporality")]
     aggregation_temporality: i32,
     #[prost(bool, tag = "3")]
+    #[serde(alias = "is_monotonic")]
     is_monotonic: bool,
+}
+
+/// Reads a temporality, which JSON may give by its number or by its name.
+fn temporality<'de, D: serde::Deserializer<'de>>(json: D) -> Result<i32, D::Error> {
+    let stated = <&serde_json::value::RawValue>::deserialize(json)?.get();
+    AggregationTemporality::from_str_name(stated.trim_matches('"'))
+        .map_or_else(|| stated.parse(), |named| Ok(named as i32))
+        .map_err(serde::de::Error::custom)
 }
 
 /// An OTLP metric whose data points are still encoded.

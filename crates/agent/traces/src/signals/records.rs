@@ -10,7 +10,7 @@ use super::dimensions::{Dimensions, TelemetrySource};
 use super::points::{join_equal_buckets, merge};
 use crate::attributes::{AttributeIndex, find_text, scalar, truncate};
 
-const NAMESPACE: &str = "ApplicationSignals";
+pub const NAMESPACE: &str = "ApplicationSignals";
 /// A record gets at most this many of a data point's attributes that are not dimensions.
 const MAX_EXTRA_FIELDS: usize = 32;
 const MAX_FIELD_BYTES: usize = 1024;

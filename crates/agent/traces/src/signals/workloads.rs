@@ -9,12 +9,12 @@ use std::time::{Duration, Instant};
 
 use joiner_agent_base::config::signal_rules::Dimension;
 use joiner_agent_base::lookup::{
-    MAX_ADDRESSES, WORKLOADS_ROUTE, Workload, WorkloadsRequest, WorkloadsResponse,
+    ClusterAgentClient, MAX_ADDRESSES, WORKLOADS_ROUTE, Workload, WorkloadsRequest,
+    WorkloadsResponse,
 };
 use joiner_agent_base::status::AgentStatus;
 use joiner_agent_base::sync::lock;
 use lru::LruCache;
-use reqwest::Url;
 
 use super::dimensions::Dimensions;
 
@@ -37,29 +37,22 @@ struct WorkloadCache {
 
 /// Looks up and caches the workload behind each remote address.
 pub struct WorkloadResolver {
-    cluster_agent: Option<(reqwest::Client, Url)>,
+    cluster_agent: Option<Arc<ClusterAgentClient>>,
     cache: Mutex<WorkloadCache>,
     status: Arc<AgentStatus>,
 }
 
 impl WorkloadResolver {
-    pub fn new(cluster_agent: Option<&Url>, status: Arc<AgentStatus>) -> anyhow::Result<Self> {
-        let connect = |url: &Url| {
-            let client = reqwest::Client::builder()
-                .no_proxy()
-                .timeout(LOOKUP_TIMEOUT)
-                .build()?;
-            anyhow::Ok((client, url.join(WORKLOADS_ROUTE)?))
-        };
+    pub fn new(cluster_agent: Option<Arc<ClusterAgentClient>>, status: Arc<AgentStatus>) -> Self {
         let cache = Mutex::new(WorkloadCache {
             answers: LruCache::sparse(CACHE_SIZE),
             paused_until: Instant::now(),
         });
-        Ok(Self {
-            cluster_agent: cluster_agent.map(connect).transpose()?,
+        Self {
+            cluster_agent,
             cache,
             status,
-        })
+        }
     }
 
     /// Returns the remote service, if it is an IP address and there is a cluster agent to ask.
@@ -90,30 +83,23 @@ impl WorkloadResolver {
 
     /// Asks the cluster agent about these addresses, and caches its answers.
     pub async fn look_up(&self, addresses: BTreeSet<String>) {
-        let Some((client, url)) = &self.cluster_agent else {
+        let Some(cluster_agent) = &self.cluster_agent else {
             return;
         };
         let addresses: Vec<_> = addresses.into_iter().take(CACHE_SIZE.get()).collect();
         for addresses in addresses.chunks(MAX_ADDRESSES) {
-            let request = client.post(url.clone()).json(&WorkloadsRequest {
+            let question = WorkloadsRequest {
                 addresses: addresses.to_vec(),
-            });
-            let outcome = async {
-                request
-                    .send()
-                    .await?
-                    .error_for_status()?
-                    .json::<WorkloadsResponse>()
-                    .await
-            }
-            .await;
+            };
+            let outcome = cluster_agent
+                .ask::<WorkloadsResponse>(WORKLOADS_ROUTE, &question, LOOKUP_TIMEOUT)
+                .await;
             let mut cache = lock(&self.cache);
             let now = Instant::now();
             let mut answer = match outcome {
                 Ok(answer) => answer,
                 Err(error) => {
                     cache.paused_until = now + PAUSE;
-                    let error = anyhow::Error::from(error);
                     let message = format_args!(
                         "cannot ask the cluster agent, so callees keep their addresses: {error:#}"
                     );

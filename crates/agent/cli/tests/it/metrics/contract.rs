@@ -216,6 +216,10 @@ fn records_have_the_fields_that_queries_use() {
         .for_each(|(key, value)| assert_eq!(&container[key], value, "{key}"));
     assert_eq!(find(System::Windows, "Node")["OperatingSystem"], "windows");
     assert_eq!(find(System::CgroupV1, "NodeFS")["device"], "/dev/nvme0n1p1");
+    assert_eq!(
+        find(System::CgroupV2, "ContainerFS")["device"],
+        "/dev/nvme0n1p1"
+    );
     let core = find(System::CgroupV2, "PodAWSNeuronCore");
     assert_eq!(
         (&core["NeuronCore"], &core["NeuronDevice"]),
@@ -280,5 +284,28 @@ fn pod_names_follow_the_cloudwatch_agent() {
             [pod.metric_name(false), pod.metric_name(true)],
             [short, full]
         );
+    }
+}
+
+#[test]
+fn a_kill_for_memory_is_reported_while_it_is_the_last_state_and_records_name_the_group() {
+    let mut bench = InsightsRig::new(System::CgroupV2, true);
+    let group = &bench.host.instance.details.auto_scaling_group;
+    group.set("eks-workers".to_owned()).unwrap();
+    machine::write_node(bench.root.path(), 1);
+    // The pod is the same each time, so its restart count does not grow.
+    for step in 1..4 {
+        let records = bench.report(step, &[machine::web(1)], json!({}), |_| Vec::new());
+        let records = machine::encoded(records, &MetricFilter::default());
+        let records: Vec<Value> = (records.iter())
+            .map(|record| serde_json::from_str(record).unwrap())
+            .collect();
+        let pod = records
+            .iter()
+            .find(|record| record["Type"] == "Pod")
+            .unwrap();
+        assert_eq!(pod["pod_container_status_terminated_reason_oom_killed"], 1);
+        let has_group = |record: &Value| record["AutoScalingGroupName"] == "eks-workers";
+        assert!(records.iter().all(has_group));
     }
 }

@@ -103,6 +103,12 @@ fn each_kind_of_statsd_is_aggregated() {
             json!(2),
         ),
         (
+            "x:1|c:2|c|@0.5:3:4|c|#u:a|c:container",
+            "x",
+            json!({"metric_type": "counter", "u": "a"}),
+            json!(12),
+        ),
+        (
             "x,region=eu:3|g",
             "x",
             json!({"metric_type": "gauge", "region": "eu"}),
@@ -119,6 +125,64 @@ fn each_kind_of_statsd_is_aggregated() {
 }
 
 #[test]
+fn one_statsd_line_can_hold_values_of_several_kinds() {
+    let (metrics, refusals) = aggregate("x:1|c:7|g:a:b|s:2|c");
+    let found = metrics
+        .iter()
+        .map(|metric| (metric.dimensions["metric_type"].clone(), &metric.value));
+    assert_eq!(
+        (
+            Value::from_iter(found.map(|(kind, value)| (kind, value.clone()))),
+            refusals
+        ),
+        (json!({"counter": 3, "gauge": 7, "set": 1}), vec![])
+    );
+}
+
+#[test]
+fn the_host_is_a_dimension_only_outside_a_container_or_on_request() {
+    for (agent, in_container, has_host) in [
+        (json!({}), "True", false),
+        (json!({}), "False", true),
+        (json!({"omit_hostname": false}), "True", true),
+    ] {
+        let site = Site::new();
+        let port = free_port();
+        let statsd =
+            json!({"service_address": format!(":{port}"), "metrics_aggregation_interval": 1});
+        let metrics =
+            json!({"namespace": "shop/${STAGE}", "metrics_collected": {"statsd": statsd}});
+        let variables = [("RUN_IN_CONTAINER", in_container), ("STAGE", "blue")];
+        let config = json!({"agent": agent, "metrics": metrics});
+        let _agent = Agent::start_with(&site, &config, &[], &variables);
+        let metric = eventually("the metric", || {
+            send(port, b"visits:1|c");
+            site.cloudwatch.service().metrics().first().cloned()
+        });
+        assert_eq!(
+            (&*metric.namespace, metric.dimensions.contains_key("host")),
+            ("shop/blue", has_host)
+        );
+    }
+}
+
+#[test]
+fn a_datagram_holds_one_embedded_record_over_many_lines_or_one_on_each() {
+    let site = Site::new();
+    let port = free_port();
+    let emf = json!({"service_address": format!("udp://:{port}")});
+    let config = json!({"logs": {"metrics_collected": {"emf": emf}}});
+    let _agent = Agent::start(&site, &config, &[]);
+    let [a, b, c] = ["a", "b", "c"].map(|name| embedded("g", name, 1));
+    until("all three", || {
+        send(port, format!("{a:#}\n").replace('\n', "\r\n").as_bytes());
+        send(port, format!("{b}\n{c}").as_bytes());
+        let has = |name| !points(&site, name, &[("Service", "cart")]).is_empty();
+        ["a", "b", "c"].into_iter().all(has)
+    });
+}
+
+#[test]
 fn statsd_is_held_to_its_grammar_and_its_memory() {
     let bad = [
         "x",
@@ -128,6 +192,8 @@ fn statsd_is_held_to_its_grammar_and_its_memory() {
         "x:NaN|g",
         "x:1e400|g",
         "x:1|z",
+        "x:1|c:2",
+        "x:1|c:two|c",
         "x:1|c|@0",
         "x:1|c|@2",
         "é:1|c",
@@ -293,11 +359,7 @@ fn bad_input_is_counted_and_dropped_and_what_follows_it_arrives() {
 
     // The interval has not ended, so this is the flush at shutdown.
     assert!(agent.process.terminate().success());
-    let visits = points(
-        &site,
-        "visits",
-        &[("host", "n"), ("metric_type", "counter")],
-    );
+    let visits = points(&site, "visits", &[("metric_type", "counter")]);
     assert_eq!(
         (
             &*visits[0].namespace,

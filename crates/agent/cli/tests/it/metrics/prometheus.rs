@@ -9,7 +9,7 @@ use axum::routing::get;
 use joiner_agent_base::pod::LocalPod;
 use joiner_agent_metrics::prometheus::config::PrometheusConfig;
 use joiner_agent_metrics::prometheus::relabel::{self, Labels, RelabelConfig};
-use joiner_agent_metrics::prometheus::targets::TargetDiscovery;
+use joiner_agent_metrics::prometheus::targets::{Scope, TargetDiscovery};
 use joiner_testbed::{Loopback, until};
 use serde_json::json;
 
@@ -188,12 +188,24 @@ fn a_bad_or_unsupported_configuration_is_named() {
     ] {
         assert_eq!(format!("{:#}", job(more).err().unwrap()), wanted);
     }
-    let (_, warnings) =
-        job("kubernetes_sd_configs: [{role: service}]\n  ec2_sd_configs: []").unwrap();
+    let (_, warnings) = job("ec2_sd_configs: []").unwrap();
     assert!(
         warnings[0].starts_with("scrape_configs[0].ec2_sd_configs is not supported")
-            && warnings[1].contains("role service")
+            && warnings[1].contains("the job a can find no target")
     );
+}
+
+#[test]
+fn a_static_target_is_the_cluster_agents_unless_it_is_on_the_loopback() {
+    let (config, _) = PrometheusConfig::parse(
+        "scrape_configs: [{job_name: a, static_configs: [{targets: ['db:1', 'localhost:2', '[::1]:3']}]}]",
+    )
+    .unwrap();
+    let ports = [Scope::Alone, Scope::Node, Scope::Cluster].map(|scope| {
+        let targets = scope.static_targets(&config.scrape_configs[0]);
+        Vec::from_iter(targets.filter_map(|target| target.url.port()))
+    });
+    assert_eq!(ports, [vec![1, 2, 3], vec![2, 3], vec![1]]);
 }
 
 fn page(scrapes: u64) -> String {

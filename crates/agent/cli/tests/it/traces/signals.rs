@@ -120,7 +120,7 @@ fn records_have_the_names_values_and_dimension_sets_of_application_signals() {
     assert_eq!(declared["CloudWatchMetrics"][0]["Metrics"], metrics);
     let expected = json!({
         "Service": "cart", "Operation": "GET /", "Environment": "eks:c/shop", "PlatformType": "AWS::EKS",
-        "EKS.Cluster": "c", "K8s.Namespace": "shop", "K8s.Workload": "cart", "K8s.Pod": "cart-1", "K8s.Node": "n",
+        "EKS.Cluster": "c", "K8s.Namespace": "shop", "K8s.Workload": "cart", "K8s.Pod": "cart-1", "K8s.Node": "i-1", "Host": "n",
         "EC2.InstanceId": "i-1", "Telemetry.Source": "LocalRootSpan", "Telemetry.SDK": "opentelemetry,0.22.0-aws,python,Auto",
         "Telemetry.Agent": concat!("joiner-agent/", env!("CARGO_PKG_VERSION")), "Version": "1",
         // At scale 0, bucket 1 is from 2 to 4, bucket 2 from 4 to 8, and bucket -1 from 0.5 to 1.

@@ -6,6 +6,7 @@ use std::net::Ipv6Addr;
 use std::path::Path;
 
 use joiner_agent_base::host::Host;
+use joiner_agent_base::instance;
 
 use super::Device;
 use crate::insights::declarations::EFA;
@@ -100,11 +101,6 @@ fn measure(class: &Path, name: &str, rates: &mut CounterHistory, seconds: f64) -
 /// Looks up an adapter's network interface. Only the instance metadata service knows it, under the
 /// MAC address from which the adapter's global id (GID) is derived.
 async fn interface_id(adapter: &Path) -> Option<String> {
-    if std::env::var("AWS_EC2_METADATA_DISABLED")
-        .is_ok_and(|value| value.eq_ignore_ascii_case("true"))
-    {
-        return None;
-    }
     let gid: Ipv6Addr = fs::read_to_string(adapter.join("ports/1/gids/0"))
         .ok()?
         .trim()
@@ -114,12 +110,8 @@ async fn interface_id(adapter: &Path) -> Option<String> {
     let mac = [a ^ 2, b, c, d, e, f]
         .map(|byte| format!("{byte:02x}"))
         .join(":");
-    let metadata = aws_config::imds::Client::builder().max_attempts(1).build();
-    metadata
-        .get(format!(
-            "/latest/meta-data/network/interfaces/macs/{mac}/interface-id"
-        ))
-        .await
-        .ok()
-        .map(String::from)
+    instance::metadata(&format!(
+        "meta-data/network/interfaces/macs/{mac}/interface-id"
+    ))
+    .await
 }

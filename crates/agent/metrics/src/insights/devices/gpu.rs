@@ -65,7 +65,8 @@ impl DcgmScrape {
             "DCGM_FI_DEV_FB_TOTAL" => ("gpu_memory_total", MIB),
             "DCGM_FI_DEV_GPU_TEMP" => ("gpu_temperature", 1.0),
             "DCGM_FI_DEV_POWER_USAGE" => ("gpu_power_draw", 1.0),
-            "DCGM_FI_PROF_PIPE_TENSOR_ACTIVE" => ("gpu_tensor_core_utilization", 100.0),
+            // The CloudWatch agent calls this a percentage, but leaves it as a ratio.
+            "DCGM_FI_PROF_PIPE_TENSOR_ACTIVE" => ("gpu_tensor_core_utilization", 1.0),
             _ => return,
         };
         let label = |key| sample.label(key).unwrap_or_default();

@@ -61,6 +61,10 @@ impl InsightsReport<'_> {
             "InstanceType",
             text(&self.node["metadata"]["labels"]["node.kubernetes.io/instance-type"]),
         )
+        .text(
+            "AutoScalingGroupName",
+            host.auto_scaling_group().unwrap_or_default(),
+        )
         .text("OperatingSystem", if host.windows { "windows" } else { "" })
         .json(
             "Sources",

@@ -224,6 +224,61 @@ fn karpenters_values_keep_their_meaning() {
 }
 
 #[test]
+fn every_agent_gets_the_prometheus_file_its_credentials_and_rights() {
+    let jobs = json!({"scrape_configs": [{"job_name": "a", "metrics_path": "/{{ x }}"}]});
+    let values = |jobs: Value| {
+        let agent = json!({
+            "config": {"logs": {"metrics_collected": {"prometheus": {}}}},
+            "prometheus": {"config": jobs, "targetAllocator": {"enabled": false}},
+            "linux": {
+                "extraVolumes": [
+                    {"name": "token", "secret": {"secretName": "token"}},
+                    {"name": "more", "hostPath": {"path": "/srv"}},
+                ],
+                "extraVolumeMounts": [
+                    {"name": "token", "mountPath": "/token"},
+                    {"name": "more", "mountPath": "/host/srv"},
+                ],
+            },
+        });
+        json!({"clusterName": "prod", "crds": {"enabled": false}, "agent": agent}).to_string()
+    };
+    let mut checksums = Vec::new();
+    for given in [jobs.clone(), jobs.to_string().into()] {
+        let rendered = render("joiner", "", &values(given));
+        let file = &rendered.get("ConfigMap", "joiner-agent")["data"]["prometheus.yaml"];
+        let file: Value = serde_saphyr::from_str(file.as_str().unwrap()).unwrap();
+        assert_eq!(file, jobs);
+        for (kind, name, wanted) in [
+            ("DaemonSet", "joiner-agent", [true, true, true]),
+            ("DaemonSet", "joiner-agent-windows", [true, false, false]),
+            ("Deployment", "joiner-agent-cluster", [true, true, false]),
+        ] {
+            let mounts = rendered.container(kind, name)["volumeMounts"]
+                .as_array()
+                .unwrap();
+            let has = |path| mounts.iter().any(|mount| mount["mountPath"] == path);
+            let paths = ["/etc/prometheusconfig", "/token", "/host/srv"];
+            assert_eq!(paths.map(has), wanted, "{name}");
+        }
+        for (kind, name, right) in [
+            ("ClusterRole", "joiner-agent-linux", "nodes/metrics"),
+            ("Role", "joiner-agent-cluster", "joiner-agent-prometheus"),
+            ("Role", "joiner-agent-windows", "endpointslices"),
+        ] {
+            assert!(
+                rendered.get(kind, name)["rules"]
+                    .to_string()
+                    .contains(right)
+            );
+        }
+        let pod = &rendered.get("Deployment", "joiner-agent-cluster")["spec"]["template"];
+        checksums.push(pod["metadata"]["annotations"]["checksum/config"].clone());
+    }
+    assert_ne!(checksums[0], checksums[1]);
+}
+
+#[test]
 fn the_observability_charts_values_keep_theirs() {
     let config = json!({
         "logs": {"metrics_collected": {"kubernetes": {"tag_service": false}}},
