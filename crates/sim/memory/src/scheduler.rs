@@ -4,6 +4,7 @@
 mod claims;
 mod filter;
 mod free_room;
+mod nominator;
 mod queue;
 mod score;
 mod topology;
@@ -17,6 +18,7 @@ pub use free_room::FreeRoom;
 use joiner_model::{Devices, Kind, Object, ObjectKey, Pod, Storage, Timestamp};
 pub use topology::is_wide;
 
+use self::nominator::Nominator;
 use self::queue::SchedulingQueue;
 use crate::cluster::{NodeInfo, SimCluster, WatchEvent, as_pod};
 
@@ -33,6 +35,7 @@ pub enum ScheduleResult {
 /// The queue of unbound pods, with their back-off, and the choice of a node for each.
 pub struct Scheduler {
     queue: SchedulingQueue,
+    nominator: Nominator,
     /// Whether a write since the last look may have made room for any pod.
     room_changed: bool,
     /// Whether a bound pod has come or changed since the last look, which matters to affinity and
@@ -47,6 +50,7 @@ impl Scheduler {
     pub fn new(rng: Rng) -> Self {
         Self {
             queue: SchedulingQueue::default(),
+            nominator: Nominator::default(),
             room_changed: false,
             pods_moved: false,
             next_node: 0,
@@ -78,7 +82,11 @@ impl Scheduler {
         self.room_changed |= holds_room(old) && !holds_room(new);
         self.pods_moved |= holds_room(new)
             && old.is_none_or(|old| old.node_name.is_none() || old.deleted.is_none());
-        match new.filter(|pod| pod.node_name.is_none() && !pod.is_finished() && !pod.spec.gated) {
+        let queued =
+            new.filter(|pod| pod.node_name.is_none() && !pod.is_finished() && !pod.spec.gated);
+        let nomination = queued.and_then(|pod| Some((pod.nominated_node.as_deref()?, &**pod)));
+        self.room_changed |= self.nominator.set(&change.key, nomination);
+        match queued {
             Some(pod) => self.queue.insert(&change.key, pod),
             None => self.queue.remove(&change.key),
         }
@@ -102,8 +110,24 @@ impl Scheduler {
         self.queue.next_retry()
     }
 
-    /// Filters the nodes, scores those that pass, and falls back on preemption.
+    /// Makes one attempt. A nomination holds from then on, without waiting for its watch event.
     pub fn decide(&mut self, cluster: &SimCluster, pod: &Pod) -> ScheduleResult {
+        let key = ObjectKey::pod(pod);
+        self.nominator.set(&key, None);
+        let result = self.schedule(cluster, pod);
+        let nominated = match &result {
+            ScheduleResult::Preempt(node, _) => Some(node),
+            ScheduleResult::Bind(_) | ScheduleResult::Unschedulable => None,
+        };
+        self.nominator
+            .set(&key, nominated.map(|node| (node.as_str(), pod)));
+        self.room_changed |=
+            pod.nominated_node.is_some() && pod.nominated_node.as_ref() != nominated;
+        result
+    }
+
+    /// Filters the nodes, scores those that pass, and falls back on preemption.
+    fn schedule(&mut self, cluster: &SimCluster, pod: &Pod) -> ScheduleResult {
         let Some(filters) = Filters::new(cluster, pod) else {
             return ScheduleResult::Unschedulable;
         };
@@ -126,13 +150,13 @@ impl Scheduler {
         node_infos.rotate_left(start);
         let searched = node_infos.iter().copied().inspect(|_| self.next_node += 1);
         let feasible: Vec<_> = searched
-            .filter(|info| filters.pass(info))
+            .filter(|info| filters.pass(info, &self.nominator.requested(info, pod)))
             .take(wanted)
             .collect();
         match score::best(cluster, pod, &feasible, &mut self.rng) {
             Some(info) => ScheduleResult::Bind(info.node.name.clone()),
             None if !may_preempt => ScheduleResult::Unschedulable,
-            None => preemption(cluster, pod, &filters, &reachable())
+            None => preemption(cluster, pod, &filters, &self.nominator, &reachable())
                 .unwrap_or(ScheduleResult::Unschedulable),
         }
     }
@@ -150,6 +174,7 @@ fn preemption(
     cluster: &SimCluster,
     pod: &Pod,
     filters: &Filters,
+    nominator: &Nominator,
     node_infos: &[&NodeInfo],
 ) -> Option<ScheduleResult> {
     let victims_on = |info: &&NodeInfo| {
@@ -171,7 +196,7 @@ fn preemption(
                 Reverse(other.started),
             )
         });
-        let mut requested = info.requested.clone();
+        let mut requested = nominator.requested(info, pod).into_owned();
         let last = lower.iter().position(|other| {
             requested -= &other.spec.requests;
             filter::has_room(pod, info, &requested)

@@ -37,8 +37,9 @@ impl<'a> Filters<'a> {
         self.cluster.node_infos.get(pin.values.first()?)
     }
 
-    pub fn pass(&self, info: &NodeInfo) -> bool {
-        has_room(self.pod, info, &info.requested) && self.pass_ignoring_resources(info)
+    /// `requested` is how much of the node is taken.
+    pub fn pass(&self, info: &NodeInfo, requested: &Resources) -> bool {
+        has_room(self.pod, info, requested) && self.pass_ignoring_resources(info)
     }
 
     /// Checks everything but resource requests, which preemption can free.

@@ -108,6 +108,17 @@ fn an_important_pod_preempts_as_few_as_it_must() {
 }
 
 #[test]
+fn the_successor_of_a_victim_does_not_take_the_room_of_its_preemptor() {
+    let (mut sim, _) = cluster(&[0]);
+    sim.apply(deployment("filler", 1).cpu("1").priority(-10));
+    sim.run_for(mins(1));
+    sim.apply(deployment("web", 1).cpu("3"));
+    sim.run_for(mins(2));
+    assert_eq!(counts(&sim, "web", keys::ZONE), [1], "{}", sim.story());
+    assert_eq!(sim.waiting_pods().len(), 1);
+}
+
+#[test]
 fn a_pod_does_not_preempt_the_pod_that_it_must_be_near() {
     let (mut sim, _) = cluster(&[0]);
     sim.apply(deployment("cache", 1).cpu("3"));
