@@ -24,7 +24,7 @@ use self::expiry::expire_nominations;
 use self::hold::Holds;
 use self::refusals::Refusals;
 pub(crate) use self::restore::NominationRestorer;
-use crate::cache::{Changes, Index, StateNodeId, awaits_daemon, is_ready};
+use crate::cache::{Changes, Index, StateNodeId, awaits_daemon, awaits_taint, is_ready};
 use crate::context::Context;
 use crate::reconciler::Reconciler;
 use crate::time::{later, seconds};
@@ -234,7 +234,11 @@ impl PodBinder {
         }
         for (node, landing) in &mut self.landing {
             landing.blocked = round.blocked.iter().any(|(target, _)| target == node);
-            if let Some(misfits) = misfits.get(node.as_str()) {
+            // A taint that is being waited out leaves the pods their room.
+            let (claim, _) = cx.cache.claim_and_node(&landing.id);
+            if let Some(misfits) = misfits.get(node.as_str())
+                && !claim.is_some_and(|claim| awaits_taint(claim))
+            {
                 cx.cache
                     .release_nominations_where(&landing.id, |pod| misfits.contains(&pod.id()));
             }

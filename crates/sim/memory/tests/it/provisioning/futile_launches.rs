@@ -101,6 +101,16 @@ fn launches_that_are_still_on_trial_count_toward_the_limit() {
 }
 
 #[test]
+fn pods_keep_their_room_while_a_taint_is_waited_out() {
+    let mut sim = cluster(&["c6a"], 1);
+    sim.surprises.taint = taint(AGENT, Some(mins(5)));
+    sim.apply(deployment("web", 2).cpu("500m"));
+    sim.settle();
+    assert!(sim.all_running(), "{}", sim.describe());
+    assert_eq!(sim.log.jobs["provisioning"], 1, "{}", sim.story());
+}
+
+#[test]
 fn a_taint_that_the_pods_tolerate_is_no_trouble() {
     let mut sim = cluster(&["c6a"], 1);
     sim.surprises.taint = taint(AGENT, None);

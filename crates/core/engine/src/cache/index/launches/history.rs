@@ -22,6 +22,9 @@ const PAUSE: SignedDuration = seconds(5 * 60);
 /// Pods whose launches fail within this time of each other share a cohort, which bounds the number
 /// of cohorts.
 const MERGE_WITHIN: SignedDuration = seconds(5 * 60);
+/// Their launches must also have begun within this time. Launches that began further apart may have
+/// been for the same pod, which a cohort would count as two.
+const BEGUN_WITHIN: SignedDuration = seconds(15);
 /// A cause is cut to this many characters.
 const MAX_CAUSE_LENGTH: usize = 240;
 
@@ -50,6 +53,8 @@ pub(super) struct Cohort {
     pub launches: Vec<FutileLaunch>,
     /// This is why the last launch was futile.
     pub cause: String,
+    /// The last launch began at this time.
+    began: Timestamp,
     /// A launch that began before this time cannot have been for these pods.
     free_since: Timestamp,
     /// While this is set, nothing is launched for these pods.
@@ -79,6 +84,7 @@ impl Cohort {
         };
         let may_merge = self.launches.len() == other.launches.len()
             && self.launches.iter().zip(&other.launches).all(is_like)
+            && self.began.duration_since(other.began).abs() < BEGUN_WITHIN
             && self.free_since.duration_since(other.free_since).abs() < MERGE_WITHIN;
         if may_merge {
             for (own, other) in self.launches.iter_mut().zip(&other.launches) {
@@ -188,12 +194,14 @@ impl LaunchHistory {
             count: count - struck.iter().map(|cohort| cohort.count).sum::<u32>(),
             launches: Vec::new(),
             cause: String::new(),
+            began: launched,
             free_since,
             held_until: None,
         });
         for mut cohort in struck.into_iter().filter(|cohort| cohort.count > 0) {
             cohort.launches.push(launch.clone());
             cohort.cause.clone_from(&cause);
+            cohort.began = launched;
             cohort.free_since = free_since;
             cohort.held_until = cohort.hold();
             let cohorts = self.0.entry(key).or_default();
@@ -278,7 +286,10 @@ mod tests {
     #[test]
     fn launches_side_by_side_count_once_for_each_pod() {
         let history = after(&[(1, 0, 3), (2, 0, 3), (1, 1, 4), (1, 2, 5)]);
-        assert_eq!(summary(&history), [(5, 1, None)]);
+        assert_eq!(
+            summary(&history),
+            [(1, 1, None), (1, 1, None), (3, 1, None)]
+        );
     }
 
     #[test]
@@ -305,7 +316,8 @@ mod tests {
             r#"{"workload":7,"count":1,"launches":["#,
             r#"{"at":"1970-01-01T00:01:00Z","pool":"default","generations":[1,1]},"#,
             r#"{"at":"1970-01-01T00:02:00Z","pool":"default","generations":[1,1]}],"#,
-            r#""cause":"a taint","freeSince":"1970-01-01T00:02:00Z","heldUntil":"1970-01-01T00:07:00Z"}"#,
+            r#""cause":"a taint","began":"1970-01-01T00:01:00Z","#,
+            r#""freeSince":"1970-01-01T00:02:00Z","heldUntil":"1970-01-01T00:07:00Z"}"#,
         );
         let history = after(&[(1, 0, 1), (1, 1, 2)]);
         assert_eq!(serde_json::to_string(&history.of(KEY)[0]).unwrap(), text);
