@@ -35,6 +35,8 @@ pub(crate) struct NodePoolStatus {
     due: Option<Timestamp>,
     registrations: RegistrationHistory,
     refusals: Refusals,
+    /// What each NodePool's nodes add up to. It is summed again once a Node or NodeClaim changes.
+    usage: Option<BTreeMap<String, Resources>>,
 }
 
 impl Reconciler for NodePoolStatus {
@@ -53,6 +55,9 @@ impl Reconciler for NodePoolStatus {
         {
             validate_overlays(cx);
         }
+        if !(changes.claims.is_empty() && changes.nodes.is_empty()) {
+            self.usage = None;
+        }
         if [&changes.pools, &changes.classes, &changes.usage]
             .iter()
             .any(|names| !names.is_empty())
@@ -62,14 +67,14 @@ impl Reconciler for NodePoolStatus {
         if self.due.take_if(|due| *due <= cx.now).is_some() {
             self.registrations
                 .retain(|pool, _| cx.cache.pool(pool).is_some());
-            let mut usage = pool_usage(&cx.cache);
+            let usage = self.usage.get_or_insert_with(|| pool_usage(&cx.cache));
             for pool in cx.cache.pools().cloned().collect::<Vec<_>>() {
                 let status = status_of(
                     cx,
                     &mut self.registrations,
                     &pool,
                     self.refusals.message(&pool.name),
-                    usage.remove(&pool.name).unwrap_or_default(),
+                    usage.get(&pool.name).cloned().unwrap_or_default(),
                 );
                 cx.cache.patch(
                     ObjectKey::pool(&pool.name),

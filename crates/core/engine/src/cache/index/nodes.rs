@@ -64,8 +64,8 @@ pub(super) struct ClaimEntry {
 pub(super) struct NodeIndex {
     nodes: BTreeMap<String, NodeEntry>,
     claims: BTreeMap<String, ClaimEntry>,
-    node_by_instance: FxHashMap<String, String>,
-    claim_by_instance: FxHashMap<String, String>,
+    node_by_instance: FxHashMap<String, Arc<Node>>,
+    claim_by_instance: FxHashMap<String, Arc<NodeClaim>>,
     instances: FxHashMap<String, Instance>,
 }
 
@@ -136,11 +136,11 @@ impl NodeIndex {
     }
 
     pub fn node_by_instance(&self, id: &str) -> Option<&Arc<Node>> {
-        Some(&self.nodes.get(self.node_by_instance.get(id)?)?.node)
+        self.node_by_instance.get(id)
     }
 
     pub fn claim_by_instance(&self, id: &str) -> Option<&Arc<NodeClaim>> {
-        Some(&self.claims.get(self.claim_by_instance.get(id)?)?.claim)
+        self.claim_by_instance.get(id)
     }
 
     pub fn node_of(&self, claim: &NodeClaim) -> Option<&Arc<Node>> {
@@ -189,7 +189,12 @@ impl NodeIndex {
                 ..Node::clone(node)
             };
         if is_heartbeat {
-            entry.node = node.clone();
+            let old = std::mem::replace(&mut entry.node, node.clone());
+            let id = instance_key(node.provider_id.as_ref());
+            let linked = id.and_then(|id| self.node_by_instance.get_mut(id));
+            if let Some(linked) = linked.filter(|linked| Arc::ptr_eq(linked, &old)) {
+                *linked = node.clone();
+            }
         }
         is_heartbeat
     }
@@ -197,13 +202,12 @@ impl NodeIndex {
     /// Stores or removes a Node, and returns its previous version.
     pub fn set_node(&mut self, name: &str, node: Option<Arc<Node>>) -> Option<Arc<Node>> {
         let old = self.nodes.remove(name);
-        let old_id = old
-            .as_ref()
-            .and_then(|entry| instance_key(entry.node.provider_id.as_ref()));
-        let new_id = node
-            .as_ref()
-            .and_then(|node| instance_key(node.provider_id.as_ref()));
-        relink(&mut self.node_by_instance, name, old_id, new_id);
+        relink(
+            &mut self.node_by_instance,
+            old.as_ref().map(|entry| &entry.node),
+            node.as_ref(),
+            |node| node.provider_id.as_ref(),
+        );
         if let Some(node) = node {
             let same = old.as_ref().filter(|entry| entry.node.uid == node.uid);
             let pod_enis = |node: &Node| node.capacity.get(keys::POD_ENI);
@@ -232,10 +236,12 @@ impl NodeIndex {
         let old_id = old
             .as_ref()
             .and_then(|claim| instance_key(claim.status.provider_id.as_ref()));
-        let new_id = claim
-            .as_ref()
-            .and_then(|claim| instance_key(claim.status.provider_id.as_ref()));
-        relink(&mut self.claim_by_instance, name, old_id, new_id);
+        relink(
+            &mut self.claim_by_instance,
+            old.as_ref(),
+            claim.as_ref(),
+            |claim| claim.status.provider_id.as_ref(),
+        );
         if let Some(claim) = claim {
             self.claims.insert(
                 name.to_owned(),
@@ -258,7 +264,7 @@ impl NodeIndex {
             return None;
         }
         self.instances.insert(instance.id.clone(), instance);
-        Some(claim.clone())
+        Some(claim.name.clone())
     }
 
     /// Forgets the state nodes that were built for this NodeClaim and this Node.
@@ -279,13 +285,25 @@ impl NodeIndex {
     }
 }
 
-/// Moves `name` from one instance id to another. If another object has taken over the old id, it
-/// keeps it.
-fn relink(names: &mut FxHashMap<String, String>, name: &str, old: Option<&str>, new: Option<&str>) {
-    if let Some(old) = old.filter(|old| names.get(*old).is_some_and(|linked| linked == name)) {
-        names.remove(old);
+/// Links an object's new version to its instance, in place of the old one. If another object has
+/// taken over the old version's instance, it keeps it.
+fn relink<T>(
+    by_instance: &mut FxHashMap<String, Arc<T>>,
+    old: Option<&Arc<T>>,
+    new: Option<&Arc<T>>,
+    provider_id: fn(&T) -> Option<&String>,
+) {
+    if let Some(old) = old
+        && let Some(id) = instance_key(provider_id(old))
+        && by_instance
+            .get(id)
+            .is_some_and(|linked| Arc::ptr_eq(linked, old))
+    {
+        by_instance.remove(id);
     }
-    if let Some(new) = new {
-        names.insert(new.to_owned(), name.to_owned());
+    if let Some(new) = new
+        && let Some(id) = instance_key(provider_id(new))
+    {
+        by_instance.insert(id.to_owned(), new.clone());
     }
 }

@@ -16,6 +16,7 @@ use joiner_model::{
     CapacityType, ConditionType, MetaPatch, NodeClaim, ObjectKey, Patch, SignedDuration, Timestamp,
     keys,
 };
+use rustc_hash::FxHashSet;
 
 use super::GarbageCollector;
 use crate::breaker::Missing;
@@ -72,7 +73,7 @@ pub(super) fn garbage_collect(cx: &mut Context, mut instances: Vec<Instance>, as
 }
 
 fn delete_claims_without_instance(cx: &mut Context, instances: &[Instance], asked: Timestamp) {
-    let listed: BTreeSet<_> = instances
+    let listed: FxHashSet<_> = instances
         .iter()
         .map(|instance| instance.id.as_str())
         .collect();
@@ -106,9 +107,11 @@ fn delete_claims_without_instance(cx: &mut Context, instances: &[Instance], aske
     }
 }
 
-fn is_unlisted(claim: &NodeClaim, listed: &BTreeSet<&str>, asked: Timestamp) -> bool {
-    let launched = claim.status.conditions.get(ConditionType::Launched);
-    let launched = launched.map_or(claim.created, |launched| launched.since);
+fn is_unlisted(claim: &NodeClaim, listed: &FxHashSet<&str>, asked: Timestamp) -> bool {
+    let launched = || {
+        let condition = claim.status.conditions.get(ConditionType::Launched);
+        condition.map_or(claim.created, |launched| launched.since)
+    };
     claim.deleted.is_none()
         && claim
             .status
@@ -116,7 +119,7 @@ fn is_unlisted(claim: &NodeClaim, listed: &BTreeSet<&str>, asked: Timestamp) -> 
             .as_deref()
             .and_then(instance_id)
             .is_some_and(|id| !listed.contains(id))
-        && later(launched, LISTED_WITHIN) <= asked
+        && later(launched(), LISTED_WITHIN) <= asked
 }
 
 fn is_leaked(
@@ -182,8 +185,8 @@ fn report(cx: &mut Context, message: String, removed: Vec<String>) {
 /// Labels a reserved NodeClaim and its Node as on-demand once the instance has outlived its
 /// capacity reservation.
 fn relabel_if_reservation_ended(cx: &mut Context, claim: &NodeClaim, instance: &Instance) {
-    if CapacityType::from_labels(&claim.labels) != Some(CapacityType::Reserved)
-        || instance.reservation_id.is_some()
+    if instance.reservation_id.is_some()
+        || CapacityType::from_labels(&claim.labels) != Some(CapacityType::Reserved)
     {
         return;
     }
