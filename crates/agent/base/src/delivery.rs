@@ -8,6 +8,7 @@
 mod backoffs;
 pub mod batch;
 pub mod batcher;
+mod buffers;
 mod calls;
 pub mod checkpoints;
 pub mod cloudwatch;

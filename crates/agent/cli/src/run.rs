@@ -77,7 +77,10 @@ pub async fn run(
     );
     let args = &args;
     let context = startup::context(args, config, CancellationToken::new()).await?;
-    tokio::spawn(crate::node_shutdown::stop_after(stop, context.clone()));
+    tokio::spawn(crate::node_shutdown::stop_after(
+        stop.clone(),
+        context.clone(),
+    ));
     let AgentContext {
         config,
         host,
@@ -153,7 +156,7 @@ pub async fn run(
     );
 
     let grace = Duration::from_secs(args.shutdown_seconds.into());
-    let outcome = deliver(&context, collector, sink, grace).await?;
+    let outcome = deliver(&context, collector, sink, stop, grace).await?;
     flushed.cancel();
     if let Some(leader) = leader {
         leader.await?;
@@ -239,12 +242,14 @@ async fn deliver(
     context: &AgentContext,
     collector: Collector,
     sink: LogSink,
+    signal: CancellationToken,
     grace: Duration,
 ) -> anyhow::Result<io::Result<bool>> {
     let flush = CancellationToken::new();
     let finished = CancellationToken::new();
     let for_components = COMPONENTS_TIMEOUT.min(grace / 5);
     let shutdown = Shutdown {
+        hurry: signal,
         stop: flush.clone(),
         grace: grace - for_components,
         finish: finished.clone(),

@@ -10,6 +10,7 @@ use serde_json::Value;
 use super::batch::{
     Batch, BatchSet, Destination, EVENT_OVERHEAD, LogEvent, MAX_MESSAGE_BYTES, write_json,
 };
+use super::buffers::BodyBuffer;
 use super::escaped::Escaped;
 
 const MAX_BATCH_BYTES: usize = 1_048_576;
@@ -247,7 +248,7 @@ pub fn halves(text: &str) -> (&str, &str) {
 
 struct OpenBatch {
     destination: Arc<Destination>,
-    body: Vec<u8>,
+    body: BodyBuffer,
     /// Each event's time and its range in `body`, including the trailing comma.
     events: Vec<(i64, Range<usize>)>,
     /// Where the last event's text before its message is. Busy logs have many lines in each
@@ -260,7 +261,7 @@ struct OpenBatch {
 
 impl OpenBatch {
     fn new(destination: Arc<Destination>, timestamp: i64, capacity: usize) -> Self {
-        let mut body = Vec::with_capacity(capacity);
+        let mut body = BodyBuffer::with_capacity(capacity);
         write_json(
             &mut body,
             &Destination {
@@ -312,7 +313,7 @@ impl OpenBatch {
 
     fn close(mut self) -> Batch {
         if !self.events.is_sorted_by_key(|(timestamp, _)| *timestamp) {
-            let mut sorted = Vec::with_capacity(self.body.len() + 1);
+            let mut sorted = BodyBuffer::with_capacity(self.body.len() + 1);
             sorted.extend_from_slice(&self.body[..self.events[0].1.start]);
             self.events.sort_by_key(|(timestamp, _)| *timestamp);
             self.events
@@ -322,13 +323,9 @@ impl OpenBatch {
         }
         self.body.pop();
         self.body.extend_from_slice(b"]}");
-        // The memory budget counts a body's length, so much spare capacity must not stay with it.
-        if self.body.len() < self.body.capacity() / 2 {
-            self.body.shrink_to_fit();
-        }
         Batch {
             destination: self.destination,
-            body: self.body.into(),
+            body: self.body.finish(),
             events: self.events.len(),
             bytes: self.bytes,
         }

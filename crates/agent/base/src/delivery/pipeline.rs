@@ -21,6 +21,8 @@ pub enum LogSink {
 
 /// The signals that end [`run`].
 pub struct Shutdown {
+    /// Cancelling this ends the waits for the flush interval, since the process may soon be killed.
+    pub hurry: CancellationToken,
     /// Cancelling this starts the last flush.
     pub stop: CancellationToken,
     /// The flush that `stop` starts may take this long.
@@ -37,10 +39,15 @@ pub fn run(
     shutdown: &Shutdown,
 ) -> io::Result<bool> {
     let (outcomes, finished) = mpsc::channel();
+    let mut hurried = false;
     let mut closed = false;
     let mut stopped_at = None;
     loop {
         let now = Instant::now();
+        if !hurried && shutdown.hurry.is_cancelled() {
+            hurried = true;
+            collector.hurry(now);
+        }
         if stopped_at.is_none() && shutdown.stop.is_cancelled() {
             stopped_at = Some(now);
         }

@@ -66,8 +66,12 @@ impl<'a> Line<'a> {
 
     fn cri(bytes: &'a [u8], time_parser: &mut TimeParser) -> Option<Self> {
         let (time, rest) = split_word(bytes);
-        let (stream, rest) = split_word(rest);
-        let (tags, text) = split_word(rest);
+        let (stream, rest) = rest.split_first_chunk::<7>()?;
+        let stream = stream.strip_suffix(b" ")?;
+        let (tags, text) = match rest {
+            [b'F' | b'P', b' ', ..] => (&rest[..1], &rest[2..]),
+            _ => split_word(rest),
+        };
         let partial = match tags {
             [b'P'] | [b'P', b':', ..] => true,
             [b'F'] | [b'F', b':' | b'\r', ..] => false,

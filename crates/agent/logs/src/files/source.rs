@@ -210,7 +210,9 @@ impl<L: RecordFormat> Source for FileSource<L> {
     }
 
     fn read(&mut self, batcher: &mut Batcher, context: &SourceContext) -> anyhow::Result<bool> {
-        let mut window = self.files.window(WINDOW_BYTES, false, context)?;
+        let mut window =
+            self.files
+                .window(WINDOW_BYTES.min(batcher.free_bytes()), false, context)?;
         let mut split_characters = self.split_characters.clone();
         let mut consumed = self.frame(&window, false, &mut split_characters, batcher, context);
         if consumed == 0 && window.more {
