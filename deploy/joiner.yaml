@@ -3271,7 +3271,7 @@ spec:
       enableServiceLinks: false
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
-      terminationGracePeriodSeconds: 30
+      terminationGracePeriodSeconds: 150
       affinity:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
@@ -3412,7 +3412,7 @@ spec:
       enableServiceLinks: false
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
-      terminationGracePeriodSeconds: 30
+      terminationGracePeriodSeconds: 150
       affinity:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:

@@ -213,6 +213,9 @@ agent:
   podLabels: {}
   podAnnotations: {}
   # The rest is for node agents.
+  # When its node shuts down, an agent ships until the other pods have stopped. Keep this above the kubelet's time for
+  # ordinary pods, which is 120 s on EKS. A rollout does not wait for it.
+  terminationGracePeriodSeconds: 150
   extraArgs: []
   # For Prometheus jobs that need more than `get` on services, nodes/metrics and /metrics.
   additionalClusterRoleRules: []

@@ -91,8 +91,8 @@ spec:
   enableServiceLinks: false
   hostNetwork: {{ $hostNetwork }}
   dnsPolicy: {{ ternary "ClusterFirstWithHostNet" "ClusterFirst" $hostNetwork }}
-  {{- /* Its last flush takes up to 25 s. */}}
-  terminationGracePeriodSeconds: 30
+  {{- /* The last flush takes up to 25 s. Only a node's agent may have to outlast other pods first. */}}
+  terminationGracePeriodSeconds: {{ ternary 30 ($agent.terminationGracePeriodSeconds | default 150 | int) (eq (index . 1) "cluster") }}
   {{- include "joiner.present" (pick $root.Values "imagePullSecrets") | indent 2 }}
 {{- end }}
 

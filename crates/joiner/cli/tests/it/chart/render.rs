@@ -102,6 +102,21 @@ fn variable<'a>(container: &'a Value, name: &str) -> Vec<&'a str> {
 }
 
 #[test]
+fn node_agents_may_outlast_the_pods_of_a_shutdown_and_preempt_none() {
+    let rendered = with("agent.enabled=true");
+    let grace = |kind, name| {
+        let pod = &rendered.get(kind, name)["spec"]["template"]["spec"];
+        let class = rendered.get("PriorityClass", pod["priorityClassName"].as_str().unwrap());
+        assert_eq!(class["preemptionPolicy"], "Never");
+        pod["terminationGracePeriodSeconds"].as_u64().unwrap()
+    };
+    // EKS gives ordinary pods 120 s, and the last flush may take 25 s.
+    assert!(grace("DaemonSet", "joiner-agent") >= 145);
+    assert!(grace("DaemonSet", "joiner-agent-windows") >= 145);
+    assert_eq!(grace("Deployment", "joiner-agent-cluster"), 30);
+}
+
+#[test]
 fn the_generated_files_are_current() {
     let mut generator = Command::new("python3");
     succeed(
