@@ -2,10 +2,13 @@
 //!
 //! A call that hangs must not keep its place from others. So one that is overdue no longer counts
 //! against the limit, and its group is treated as failing until the group accepts a later call.
+//! A source's first call may hang in creating its stream, so it says nothing to proven sources:
+//! those that have had a call accepted.
 
 use std::time::{Duration, Instant};
 
 use super::batch::Stream;
+use super::pending::Part;
 
 pub const OVERDUE_AFTER: Duration = Duration::from_secs(1);
 /// A retry, or a read that memory is short for, ends at this many bytes of events.
@@ -53,6 +56,7 @@ struct Call {
     lane: Lane,
     started: Instant,
     is_large: bool,
+    is_proven: bool,
     /// Its group has accepted another call since this one started.
     overtaken: bool,
 }
@@ -116,30 +120,35 @@ impl Calls {
         self.in_flight.iter().filter(|call| call.is_large).count() < self.limit
     }
 
-    pub fn group_hangs(&self, stream: &Stream, now: Instant) -> bool {
-        self.unanswered(stream, now) > 0
+    /// Says whether the stream's group seems to hang, to a source that is proven or not.
+    pub fn group_hangs(&self, stream: &Stream, is_proven: bool, now: Instant) -> bool {
+        self.unanswered(stream, is_proven, now) > 0
     }
 
-    pub fn group_has_room(&self, stream: &Stream, now: Instant) -> bool {
-        self.unanswered(stream, now) < GROUP_SHARE
+    pub fn group_has_room(&self, stream: &Stream, is_proven: bool, now: Instant) -> bool {
+        self.unanswered(stream, is_proven, now) < GROUP_SHARE
     }
 
-    fn unanswered(&self, stream: &Stream, now: Instant) -> usize {
+    fn unanswered(&self, stream: &Stream, is_proven: bool, now: Instant) -> usize {
         let hangs = |call: &&Call| {
-            !call.overtaken && call.is_overdue(now) && call.stream.group() == stream.group()
+            !call.overtaken
+                && (call.is_proven || !is_proven)
+                && call.is_overdue(now)
+                && call.stream.group() == stream.group()
         };
         self.in_flight.iter().filter(hangs).count()
     }
 
-    pub fn start(&mut self, stream: &Stream, lane: Lane, bytes: usize, now: Instant) -> CallId {
+    pub fn start(&mut self, part: &Part, lane: Lane, is_proven: bool, now: Instant) -> CallId {
         self.started += 1;
         let id = CallId(self.started);
         self.in_flight.push(Call {
             id,
-            stream: stream.clone(),
+            stream: part.stream.clone(),
             lane,
             started: now,
-            is_large: bytes > 2 * SMALL_CALL_BYTES,
+            is_large: part.bytes() > 2 * SMALL_CALL_BYTES,
+            is_proven,
             overtaken: false,
         });
         id

@@ -146,6 +146,11 @@ impl SourceState {
         self.pending.is_some() || self.backlog.bytes > 0
     }
 
+    /// Says whether CloudWatch has ever accepted a call of this source.
+    pub fn is_proven(&self) -> bool {
+        !self.accepted.is_empty()
+    }
+
     pub fn is_in_flight(&self) -> bool {
         self.pending.as_ref().is_some_and(PendingRead::is_in_flight)
     }
@@ -238,7 +243,7 @@ impl SourceState {
             self.behind_since = None;
             self.flushed = self.read_while_closing;
         }
-        if !self.accepted.is_empty() {
+        if self.is_proven() {
             self.streams = self.accepted.iter().map(|(it, _)| it.clone()).collect();
         }
         self.pending = None;

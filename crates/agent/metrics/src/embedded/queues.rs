@@ -70,3 +70,53 @@ impl GroupQueues {
         Some(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+    use std::time::{Duration, Instant};
+
+    use joiner_agent_base::config::MetricFilter;
+    use joiner_agent_base::delivery::batch::Destination;
+    use joiner_agent_base::delivery::collector::{Collector, DeliveryLimits, Failure};
+    use joiner_agent_base::status::{AgentStatus, DropReason};
+
+    use super::*;
+
+    #[test]
+    fn a_new_group_takes_its_room_from_failing_ones_and_their_loss_is_counted() {
+        const RECORD_BYTES: usize = 5000;
+        let status = Arc::<AgentStatus>::default();
+        let sinks = MetricSinks::new(MetricFilter::default(), status.clone());
+        let mut queues = GroupQueues::new(sinks.clone());
+        let mut send = |group: &str| {
+            let destination = Destination::for_metrics(group, "s");
+            let sink = queues.sink(group);
+            sink.map(|sink| sink.send_text(&destination, 0, "x".repeat(RECORD_BYTES)))
+                .is_some()
+        };
+        assert!((0..MAX_GROUPS).all(|number| send(&format!("denied-{number}"))));
+
+        let limits = DeliveryLimits {
+            calls: 4,
+            buffer_bytes: usize::MAX,
+            spool_bytes: 0,
+            orphaned_bytes: 0,
+            flush_interval: Duration::ZERO,
+        };
+        let now = Instant::now();
+        let mut collector = Collector::new(None, limits, status.clone(), now);
+        collector.add_discovery(sinks.clone());
+        for _ in 0..MAX_GROUPS {
+            for delivery in collector.step(now).0 {
+                collector.delivered(delivery, Err(Failure::Refused), now);
+            }
+        }
+
+        let before = sinks.bytes_for_groups();
+        assert!(!send("denied-0"));
+        assert!((0..100).all(|_| send("healthy")));
+        assert!(sinks.bytes_for_groups() <= before);
+        assert_eq!(status.dropped_events(DropReason::QueueFull), 101);
+    }
+}

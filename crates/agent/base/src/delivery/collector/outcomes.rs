@@ -80,17 +80,15 @@ impl Collector {
     /// Decides about a source's pending read after any change to it.
     pub(super) fn settle(&mut self, key: &Key, context: &SourceContext) {
         self.set_failing_parts_aside(key, context);
-        if let Some(read) = self
-            .sources
-            .states
-            .get(key)
-            .and_then(|it| it.pending.as_ref())
+        if let Some(state) = self.sources.states.get(key)
+            && let Some(read) = &state.pending
         {
             let is_done = read.parts.is_empty();
             let goes_on = read.is_in_flight()
                 || read.waiting().any(|(_, part)| {
                     part.search == Search::Running
-                        || self.stream_state(&part.stream, context.now) == StreamState::Working
+                        || self.stream_state(state, &part.stream, context.now)
+                            == StreamState::Working
                 });
             let mut searches = read.parts.iter().map(|part| part.search);
             let is_kept = goes_on

@@ -38,10 +38,18 @@ pub(super) enum StreamState {
 }
 
 impl Collector {
-    pub(super) fn stream_state(&self, stream: &Stream, now: Instant) -> StreamState {
-        if !self.backoffs.allows(stream, now) || !self.calls.group_has_room(stream, now) {
+    pub(super) fn stream_state(
+        &self,
+        state: &SourceState,
+        stream: &Stream,
+        now: Instant,
+    ) -> StreamState {
+        let is_proven = state.is_proven();
+        if !self.backoffs.allows(stream, now) || !self.calls.group_has_room(stream, is_proven, now)
+        {
             StreamState::Paused
-        } else if self.backoffs.is_failing(stream) || self.calls.group_hangs(stream, now) {
+        } else if self.backoffs.is_failing(stream) || self.calls.group_hangs(stream, is_proven, now)
+        {
             StreamState::Failing
         } else {
             StreamState::Working
@@ -50,7 +58,7 @@ impl Collector {
 
     /// Returns the lane that a source belongs in, or `None` if it has nothing that may be sent now.
     pub(super) fn lane(&self, state: &SourceState, context: &SourceContext) -> Option<Lane> {
-        let of_stream = |stream: &Stream| self.stream_state(stream, context.now);
+        let of_stream = |stream: &Stream| self.stream_state(state, stream, context.now);
         let (best, if_working) = match &state.pending {
             Some(read) => {
                 let waiting = read.waiting().map(|(_, part)| of_stream(&part.stream));
@@ -60,7 +68,7 @@ impl Collector {
                 let lane = match state.readiness(context) {
                     SourceReadiness::No => return None,
                     SourceReadiness::IfIdle => Lane::IfIdle,
-                    SourceReadiness::Now if state.accepted.is_empty() => Lane::New,
+                    SourceReadiness::Now if !state.is_proven() => Lane::New,
                     SourceReadiness::Now => Lane::Working,
                 };
                 let best = state.streams.iter().map(of_stream).min();
@@ -203,10 +211,12 @@ impl Collector {
             }
             self.set_failing_parts_aside(key, context);
         }
-        let waiting = self.sources.states[key].pending.as_ref()?.waiting();
+        let state = &self.sources.states[key];
+        let is_proven = state.is_proven();
+        let waiting = state.pending.as_ref()?.waiting();
         let ranked = waiting.map(|(place, part)| {
             let failures = self.backoffs.failures(&part.stream);
-            (self.stream_state(&part.stream, now), failures, place)
+            (self.stream_state(state, &part.stream, now), failures, place)
         });
         let (best, _, place) = ranked.min()?;
         // Only the read has shown which streams it feeds. If they fail, it waits in their lane.
@@ -214,7 +224,7 @@ impl Collector {
             return None;
         }
         let part = &mut self.sources.states.get_mut(key)?.pending.as_mut()?.parts[place];
-        let call = self.calls.start(&part.stream, lane, part.bytes(), now);
+        let call = self.calls.start(part, lane, is_proven, now);
         self.backoffs.start(&part.stream, now);
         part.call = Some(call);
         let batches = part.to_send();

@@ -28,7 +28,8 @@ fn draw_fault(random: &mut fastrand::Rng, world: &Simulation, logs: &[usize]) ->
     let destination = &world.destinations(logs[random.usize(..logs.len())])[0];
     match random.u8(..10) {
         0 => (Scope::Service, Effect::Fails(Failure::Unavailable)),
-        1..3 => (Scope::Creation, Effect::Fails(THROTTLED_CREATION)),
+        1 => (Scope::Creation, Effect::Fails(THROTTLED_CREATION)),
+        2 => (Scope::Creation, effect),
         3..5 => (Scope::Group(destination.log_group_name.clone()), effect),
         _ => (Scope::Stream(destination.log_stream_name.clone()), effect),
     }

@@ -176,6 +176,20 @@ fn existing_streams_do_not_notice_that_creating_others_is_throttled() {
 }
 
 #[test]
+fn existing_streams_do_not_notice_that_creating_others_hangs() {
+    let mut world = Simulation::new(limits());
+    let old = world.add_logs(10, "a");
+    world.run_writing(&old, 1, seconds(1));
+    world.faults = vec![(Scope::Creation, Effect::Hangs)];
+    let new = world.add_logs(100, "a");
+    new.iter().for_each(|log| world.write(*log, "new"));
+    world.run_writing(&old, 1, seconds(60));
+    world.run(PROMISE);
+    let mut of_old = world.lines.iter().filter(|line| old.contains(&line.log));
+    assert!(of_old.all(|line| line.was_on_time(ALWAYS)));
+}
+
+#[test]
 fn an_outage_is_probed_a_few_times_a_second_and_takes_no_memory() {
     let mut world = Simulation::new(limits());
     let logs = world.add_logs(100, "a");
