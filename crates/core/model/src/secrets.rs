@@ -36,7 +36,7 @@ pub const SECRET_PATTERNS: [SecretPattern; 4] = [
             r"| (-u|--user|--creds) [^ :]+:|(login|sshpass|mysql).* -p ?",
         ),
         // A quoted value may be cut short. A list or a map takes the rest of the line.
-        secret: r#"\\?"+([^"\\]|\\.)*"?|('[^']*'?|\\')+|\[.*|\{.*|[^ "']\S*"#,
+        secret: r#"\\?"+([^"\\]|\\.)*"?|('[^']*('|$)|\\')+|\[.*|\{.*|[^ "']\S*"#,
         after: "",
     },
     SecretPattern {

@@ -155,7 +155,7 @@ fn looks_random(text: &[u8]) -> bool {
     };
     count(u8::is_ascii_digit) > 0
         && count(u8::is_ascii_lowercase).min(count(u8::is_ascii_uppercase)) >= text.len() / 5
-        && text.windows(2).filter(starts_word).count() >= text.len() / 4
+        && text.windows(2).filter(starts_word).count() * 4 >= text.len()
 }
 
 /// Whether a variable or key of this name holds a secret.
