@@ -13,6 +13,9 @@ use crate::language::{DOTNET_HOME, Language};
 /// Every OpenTelemetry operator starts the names of the containers that it injects with this.
 const INJECTED: &str = "opentelemetry-auto-instrumentation";
 const COLLECTOR: &str = "otc-container";
+/// The operator takes a container for a collector if its image has one of these. The last stands
+/// for vendors' distributions, such as `adot-collector` and `nrdot-collector`.
+const COLLECTOR_IMAGES: [&str; 3] = ["opentelemetry-collector", "otel-collector", "dot-collector"];
 const ENDPOINTS: [&str; 4] = [
     "OTEL_EXPORTER_OTLP_ENDPOINT",
     "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT",
@@ -28,28 +31,29 @@ fn skip_if(holds: bool, reason: SkipReason, why: impl ToString) -> Result<(), Sk
     }
 }
 
+fn is_collector(container: &Container) -> bool {
+    let has_image = |part| container.image.contains(part);
+    container.name == COLLECTOR || COLLECTOR_IMAGES.into_iter().any(has_image)
+}
+
 impl Injection<'_> {
     pub(super) fn check_pod(&self) -> Result<(), SkipCause> {
         let spec = &self.pod.spec;
-        let names = || {
-            spec.containers
-                .iter()
-                .map(|own| &own.name)
-                .chain(spec.init_containers.iter().map(|own| &own.name))
-        };
+        let containers = || spec.containers.iter().chain(&spec.init_containers);
         let critical = spec.priority_class_name == "system-node-critical";
         skip_if(
             critical,
             SkipReason::NodeCritical,
             "a node needs this pod to become Ready",
         )?;
+        // A pod's only container is no sidecar.
         skip_if(
-            names().any(|name| name == COLLECTOR),
+            containers().count() > 1 && containers().any(is_collector),
             SkipReason::CollectorSidecar,
             "the pod has a collector of its own",
         )?;
         let mut variables = spec.containers.iter().flat_map(|container| &container.env);
-        let done = names().any(|name| name.starts_with(INJECTED))
+        let done = containers().any(|it| it.name.starts_with(INJECTED))
             || variables.any(|variable| variable.name == NODE_NAME);
         skip_if(
             done,

@@ -328,13 +328,13 @@ impl<'a> Injection<'a> {
         let lists = [
             (
                 "initContainers",
-                &spec.init_containers,
+                spec.init_containers.is_empty(),
                 self.init_containers,
             ),
-            ("volumes", &spec.volumes, self.volumes),
+            ("volumes", spec.volumes.is_empty(), self.volumes),
         ];
-        for (list, had, added) in lists {
-            if had.is_empty() && !added.is_empty() {
+        for (list, was_empty, added) in lists {
+            if was_empty && !added.is_empty() {
                 patch.push(add(format!("/spec/{list}"), added.into()));
             } else {
                 patch.extend(

@@ -45,7 +45,7 @@ pub struct Owner {
 #[serde(default, rename_all = "camelCase")]
 pub struct Spec {
     pub containers: Vec<Container>,
-    pub init_containers: Vec<Named>,
+    pub init_containers: Vec<Container>,
     pub volumes: Vec<Named>,
     pub node_name: String,
     pub priority_class_name: String,
@@ -65,7 +65,7 @@ pub struct Named {
     pub name: String,
 }
 
-/// A container that may be instrumented.
+/// A container or an init container.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Container {

@@ -102,6 +102,34 @@ fn each_skip_leaves_the_pod_unchanged_and_gives_its_reason() {
 }
 
 #[test]
+fn a_collector_beside_the_application_is_known_by_its_image() {
+    let shop = Shop::new("");
+    for image in [
+        "otel/opentelemetry-collector-contrib:0.120.0",
+        "public.ecr.aws/aws-observability/aws-otel-collector:latest",
+        "newrelic/nrdot-collector-k8s:1",
+    ] {
+        let sidecar = json!({"name": "telemetry", "image": image});
+        let mut beside = pod("inject-java=true");
+        beside["spec"]["containers"]
+            .as_array_mut()
+            .unwrap()
+            .push(sidecar.clone());
+        let native = with(
+            pod("inject-java=true"),
+            "/spec",
+            json!({"initContainers": [sidecar]}),
+        );
+        for pod in [beside, native] {
+            assert_eq!(shop.admit(&pod), (pod, vec![SkipReason::CollectorSidecar]));
+        }
+        let mut alone = pod("inject-java=true");
+        alone["spec"]["containers"] = json!([{"name": "app", "image": image}]);
+        assert_eq!(languages(&shop.injected(&alone)), ["java"]);
+    }
+}
+
+#[test]
 fn a_pod_that_only_looks_unsafe_is_injected() {
     let endpoint = |url| ("OTEL_EXPORTER_OTLP_ENDPOINT", url);
     let java = || pod("inject-java=true");
