@@ -54,7 +54,7 @@ pub use cache::{
 pub use decision_reason::DecisionReason;
 pub use engine::Engine;
 pub use interface::*;
-pub use metrics::NodeGauges;
+pub use metrics::{NodeGauges, PodGauges};
 pub use reconcilers::binding::can_bind;
 pub use reconcilers::{disruption, join_failure};
 pub use solve::{Job, JobResult, Strategy, VerifiedPlan};

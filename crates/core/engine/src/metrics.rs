@@ -2,6 +2,8 @@
 //!
 //! [`joiner_model::metrics`] declares every metric's name, labels and meaning.
 
+mod pods;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -13,6 +15,7 @@ use joiner_model::metrics::{
 };
 use joiner_model::{Resources, StateNode, keys};
 
+pub use self::pods::PodGauges;
 use crate::cache::{Changes, Index, StateNodeId, pool_usage};
 use crate::context::Context;
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, OptionFuture};
-use joiner_engine::{Action, Engine, Event, KubeEvent, Metric, NodeGauges};
+use joiner_engine::{Action, Engine, Event, KubeEvent, Metric, NodeGauges, PodGauges};
 use joiner_k8s_client::{Election, Leadership, LogOnChange, Term};
 use joiner_model::Timestamp;
 use joiner_model::metrics::{
@@ -17,8 +17,8 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use crate::Stopped;
-use crate::executor::{ActionResult, Executor, TaskResult, run_job};
-use crate::metrics::Metrics;
+use crate::executor::{ActionResult, Executor, TaskResult, elapsed, run_job};
+use crate::metrics::{Metrics, ObjectGauges, reconciles};
 use crate::server::LoopQuery;
 use crate::watches::Watches;
 
@@ -43,6 +43,7 @@ pub struct Driver {
     watches: Watches,
     executor: Arc<Executor>,
     metrics: Metrics,
+    has_pod_series: bool,
     tasks: JoinSet<TaskResult>,
     events: mpsc::Sender<(Option<Term>, KubeEvent)>,
     _recorder: tokio_util::task::AbortOnDropHandle<()>,
@@ -62,6 +63,7 @@ impl Driver {
         watches: Watches,
         executor: Executor,
         election: Option<Election>,
+        has_pod_series: bool,
     ) -> Self {
         let executor = Arc::new(executor);
         let (events, mut waiting) = mpsc::channel::<(Option<Term>, KubeEvent)>(EVENT_BACKLOG);
@@ -76,6 +78,7 @@ impl Driver {
             watches,
             executor,
             metrics: Metrics::default(),
+            has_pod_series,
             tasks: JoinSet::new(),
             events,
             _recorder: tokio_util::task::AbortOnDropHandle::new(recorder),
@@ -193,8 +196,15 @@ impl Driver {
     }
 
     fn step(&mut self, event: Event) {
+        let (cause, start) = (reconciles::cause(&event), Instant::now());
         for action in self.engine.step(Timestamp::now(), event) {
             self.act(action);
+        }
+        // Until then the engine only fills its cache.
+        if self.started {
+            for metric in reconciles::measure(cause, elapsed(start)) {
+                self.metrics.record(metric);
+            }
         }
     }
 
@@ -255,10 +265,14 @@ impl Driver {
                 let _ = reply.send(self.watches.unlisted());
             }
             LoopQuery::Scrape(reply) => {
-                let _ = reply.send(
-                    self.metrics
-                        .scrape(self.gauges(), NodeGauges::of(self.engine.index())),
-                );
+                let index = self.engine.index();
+                // A standby replica would count each pod a second time.
+                let pods = (self.has_pod_series && self.started).then(|| PodGauges::of(index));
+                let objects = ObjectGauges {
+                    nodes: NodeGauges::of(index),
+                    pods: pods.unwrap_or_default(),
+                };
+                let _ = reply.send(self.metrics.scrape(self.gauges(), objects));
             }
         }
     }

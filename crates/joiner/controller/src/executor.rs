@@ -47,7 +47,7 @@ pub struct Executor {
     pub work: fn(Job) -> JobResult,
 }
 
-fn elapsed(start: Instant) -> SignedDuration {
+pub fn elapsed(start: Instant) -> SignedDuration {
     start.elapsed().try_into().unwrap_or(SignedDuration::MAX)
 }
 
@@ -179,10 +179,12 @@ pub fn run_job(work: fn(Job) -> JobResult, job: Job) -> TaskResult {
     } else {
         "provisioner"
     };
-    let took = SchedulingDuration { controller }.observe(elapsed(start));
+    let took = elapsed(start);
+    let mut measured = vec![SchedulingDuration { controller }.observe(took)];
+    measured.extend(crate::metrics::reconciles::measure(controller, took));
     TaskResult {
         outcome: ActionResult::Job(result),
-        measured: vec![took],
+        measured,
     }
 }
 

@@ -52,6 +52,8 @@ pub struct Controller {
     pub work: fn(Job) -> JobResult,
     pub probes: TcpListener,
     pub metrics: TcpListener,
+    /// Whether the metrics include a series for each pod.
+    pub has_pod_series: bool,
 }
 
 /// Why a controller ended without being asked to.
@@ -81,6 +83,7 @@ impl Controller {
             work,
             probes,
             metrics,
+            has_pod_series,
         } = self;
         let (sender, queries) = mpsc::channel(16);
         let mut servers = JoinSet::new();
@@ -104,8 +107,14 @@ impl Controller {
             webhook,
             work,
         };
-        driver::Driver::new(Engine::new(config), watches, executor, election)
-            .run(queries, stop)
-            .await
+        driver::Driver::new(
+            Engine::new(config),
+            watches,
+            executor,
+            election,
+            has_pod_series,
+        )
+        .run(queries, stop)
+        .await
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! [`joiner_model::metrics`] declares every metric's name, kind and labels.
 
+pub mod reconciles;
 #[cfg(test)]
 mod reference_page;
 mod summary;
@@ -10,8 +11,8 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::sync::atomic::AtomicU64;
 
-use joiner_engine::NodeGauges;
-use joiner_model::metrics::{Descriptor, Metric, MetricKind, MetricValue};
+use joiner_engine::{NodeGauges, PodGauges};
+use joiner_model::metrics::{Descriptor, Metric, MetricKind, MetricValue, PodsState, Series};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, prometheus_text};
 use prometheus_client::metrics::MetricType;
@@ -88,10 +89,10 @@ impl Metrics {
 
     /// Takes what has been recorded, together with gauges that hold for this scrape only, so that a
     /// NodePool's gauges go when it does.
-    pub fn scrape(&self, present: Vec<Metric>, nodes: NodeGauges) -> Scrape {
+    pub fn scrape(&self, present: Vec<Metric>, objects: ObjectGauges) -> Scrape {
         let mut registry = Registry::default();
         self.register(&mut registry);
-        registry.register_collector(Box::new(Nodes(nodes)));
+        registry.register_collector(Box::new(objects));
         Scrape {
             registry,
             present,
@@ -121,22 +122,38 @@ fn help(metric: &Descriptor) -> &'static str {
     metric.help.trim_end_matches('.')
 }
 
-#[derive(Debug)]
-struct Nodes(NodeGauges);
+/// The gauges of single nodes and pods, which are too many to keep in a registry.
+#[derive(Debug, Default)]
+pub struct ObjectGauges {
+    pub nodes: NodeGauges,
+    pub pods: PodGauges,
+}
 
-impl Collector for Nodes {
+impl Collector for ObjectGauges {
     fn encode(&self, mut encoder: DescriptorEncoder) -> std::fmt::Result {
-        for (metric, gauges) in self.0.families() {
-            let mut family =
-                encoder.encode_descriptor(metric.name, help(metric), None, MetricType::Gauge)?;
-            for Metric { labels, value, .. } in gauges {
-                if let MetricValue::Gauge(value) = value {
-                    family.encode_family(&labels)?.encode_gauge(&value)?;
-                }
-            }
+        for (metric, gauges) in self.nodes.families() {
+            encode_gauges(&mut encoder, metric, gauges)?;
+        }
+        if !self.pods.is_empty() {
+            encode_gauges(&mut encoder, PodsState::DESCRIPTOR, self.pods.series())?;
         }
         Ok(())
     }
+}
+
+fn encode_gauges(
+    encoder: &mut DescriptorEncoder,
+    metric: &'static Descriptor,
+    gauges: impl Iterator<Item = Metric>,
+) -> std::fmt::Result {
+    let mut family =
+        encoder.encode_descriptor(metric.name, help(metric), None, MetricType::Gauge)?;
+    for Metric { labels, value, .. } in gauges {
+        if let MetricValue::Gauge(value) = value {
+            family.encode_family(&labels)?.encode_gauge(&value)?;
+        }
+    }
+    Ok(())
 }
 
 /// One scrape's values. They are taken on the main loop, and written out on another thread.
@@ -201,7 +218,7 @@ mod tests {
         let text = metrics
             .scrape(
                 vec![NodePoolsCost { nodepool: "x" }.set(1.5)],
-                NodeGauges::default(),
+                ObjectGauges::default(),
             )
             .text();
         for line in [
@@ -213,7 +230,7 @@ mod tests {
         }
         assert!(
             !metrics
-                .scrape(Vec::new(), NodeGauges::default())
+                .scrape(Vec::new(), ObjectGauges::default())
                 .text()
                 .contains("karpenter_nodepools_cost_total")
         );
@@ -229,7 +246,7 @@ mod tests {
                     .observe(SignedDuration::from_secs(seconds)),
             );
         }
-        let text = metrics.scrape(Vec::new(), NodeGauges::default()).text();
+        let text = metrics.scrape(Vec::new(), ObjectGauges::default()).text();
         let samples: Vec<_> = text
             .lines()
             .filter_map(|line| line.strip_prefix(name))

@@ -154,6 +154,13 @@ metrics! {
         = Gauge "karpenter_nodes_system_overhead",
         "A node's capacity less its allocatable.";
 
+    PodsState {
+        name, namespace, owner, node, scheduled, nodepool, zone, arch, capacity_type,
+        instance_type, phase, ready, managed
+    }
+        = Gauge "karpenter_pods_state",
+        "1 for each pod, unless `--disable-cluster-state-observability` is set.";
+
     PodsBoundDuration
         = Histogram "karpenter_pods_bound_duration_seconds",
         "From a pod's creation until it is bound.";
@@ -205,6 +212,14 @@ metrics! {
     InstanceLaunchFailures { reason, nodepool }
         = Counter "karpenter_cloudprovider_instance_launch_failures_total",
         "Launches that failed.";
+
+    Reconciles { controller, result }
+        = Counter "controller_runtime_reconcile_total",
+        "Planning jobs (`provisioner`, `disruption`), and steps of the engine by their cause.";
+
+    ReconcileTime { controller }
+        = Histogram "controller_runtime_reconcile_time_seconds",
+        "The time of such a job or step.";
 
     LeaderElectionMasterStatus { name }
         = Gauge "leader_election_master_status",

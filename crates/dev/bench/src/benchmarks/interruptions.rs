@@ -103,6 +103,7 @@ async fn run_controller(
         webhook: None,
         probes: listen().await,
         metrics: listen().await,
+        has_pod_series: true,
         work,
     };
     controller

@@ -111,6 +111,14 @@ struct ProcessArgs {
     /// Serves /metrics. 0 takes any free port
     #[arg(long, env, default_value = "8080", value_name = "PORT")]
     metrics_port: u16,
+    /// Serve no metric that has a series for each pod
+    #[arg(long, env, value_name = "BOOL", default_value = "false", action = clap::ArgAction::Set)]
+    #[arg(
+        num_args = 0..=1,
+        default_missing_value = "true",
+        value_parser = BoolishValueParser::new()
+    )]
+    disable_cluster_state_observability: bool,
     /// Serves /healthz and /readyz. 0 takes any free port
     #[arg(long, env, default_value = "8081", value_name = "PORT")]
     health_probe_port: u16,
@@ -171,7 +179,7 @@ struct UnusedArgs {
         aliases = ["memory-limit", "cpu-requests", "enable-profiling", "disable-controller-warmup"]
     )]
     #[arg(
-        aliases = ["log-error-output-paths", "disable-cluster-state-observability"],
+        aliases = ["log-error-output-paths"],
         allow_negative_numbers = true
     )]
     _values: Vec<String>,
@@ -288,6 +296,7 @@ impl Args {
             work: Job::run,
             probes,
             metrics,
+            has_pod_series: !self.process.disable_cluster_state_observability,
         })
     }
 

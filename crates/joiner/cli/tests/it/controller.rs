@@ -2,6 +2,7 @@
 //! kube-controller-manager.
 
 mod cost;
+mod dashboards;
 mod disruption;
 mod landing;
 mod process;

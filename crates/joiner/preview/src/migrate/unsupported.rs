@@ -20,7 +20,7 @@ const KNOWN_GATES: [&str; 6] = [
     "StaticCapacity",
     "CapacityBuffer",
 ];
-const WITHOUT_EFFECT: [&str; 2] = ["enable-profiling", "disable-cluster-state-observability"];
+const WITHOUT_EFFECT: [&str; 1] = ["enable-profiling"];
 
 pub(super) fn objects(
     objects: &[Value],

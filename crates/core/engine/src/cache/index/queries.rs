@@ -57,6 +57,10 @@ impl Index {
         self.pods.get(&format!("{namespace}/{name}"))
     }
 
+    pub(crate) fn all_pods(&self) -> impl Iterator<Item = &Arc<Pod>> {
+        self.pods.all()
+    }
+
     /// Lists the pods that are bound to a node, including those that have finished.
     pub fn pods_on(&self, node: &str) -> impl Iterator<Item = &Arc<Pod>> + use<'_> {
         self.pods
