@@ -250,7 +250,7 @@ impl Generation {
         }
         match &mut self.gzip_reader {
             Some(gzip_reader) if !reached_end && bytes <= gzip_reader.ahead.len() => {
-                gzip_reader.ahead = gzip_reader.ahead.split_off(bytes);
+                gzip_reader.ahead.drain(..bytes);
             }
             _ => self.gzip_reader = None,
         }

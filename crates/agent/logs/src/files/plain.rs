@@ -75,6 +75,8 @@ pub struct PlainFileDiscovery {
     inputs: Vec<Arc<FileInput>>,
     pool: FilePool,
     listed: Option<Instant>,
+    /// The listing that begins the last flush has been made.
+    closing: bool,
 }
 
 impl PlainFileDiscovery {
@@ -84,6 +86,7 @@ impl PlainFileDiscovery {
             inputs: inputs.into_iter().map(Arc::new).collect(),
             pool,
             listed: None,
+            closing: false,
         }
     }
 
@@ -169,7 +172,8 @@ impl PlainFileDiscovery {
 
 impl Discovery for PlainFileDiscovery {
     fn discover(&mut self, sources: &mut Sources, context: &SourceContext) {
-        if !context.closing && self.listed.is_some_and(|at| context.now - at < RELIST) {
+        let starts_closing = context.closing && !std::mem::replace(&mut self.closing, true);
+        if !starts_closing && self.listed.is_some_and(|at| context.now - at < RELIST) {
             return;
         }
         let first = self.listed.replace(context.now).is_none();

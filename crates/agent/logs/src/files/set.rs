@@ -18,6 +18,8 @@ use super::window::{Advance, ReadWindow, WindowPart};
 /// New files are noticed when the live file changes. A periodic scan catches whatever that misses.
 const RESCAN_FILE: Duration = Duration::from_secs(30);
 const RESCAN_PATTERN: Duration = Duration::from_secs(2);
+/// A log that only waits for its turn, and has stopped growing, is looked at this often.
+const WAITING_POLL: Duration = Duration::from_secs(1);
 /// A renamed or deleted file is kept open this long, because its writer goes on with it until told
 /// to reopen.
 const LINGER: Duration = Duration::from_secs(15);
@@ -42,6 +44,10 @@ pub struct FileSet {
     /// The last scan changed nothing, so no rename slipped between its listing and its opening.
     settled: bool,
     last_listed: Option<Instant>,
+    /// When the files were last looked at, unless a read has been acknowledged since.
+    refreshed: Option<Instant>,
+    /// The scan that begins the last flush has been made.
+    closing: bool,
     gzip_turn: GzipTurn,
     /// The total length of the deleted files with unsent lines, as the checkpoint has it.
     saved_orphan_bytes: u64,
@@ -70,6 +76,8 @@ impl FileSet {
             next_scan: now,
             settled: false,
             last_listed: None,
+            refreshed: None,
+            closing: false,
             gzip_turn: GzipTurn::default(),
             saved_orphan_bytes: 0,
             unsaved_loss: false,
@@ -151,16 +159,26 @@ impl FileSet {
     /// Notices growth, rotation, truncation and deletion. While nothing changes it costs one
     /// `stat`.
     pub fn refresh(&mut self, context: &SourceContext) {
-        let mut stale = !self.settled || context.now >= self.next_scan || context.closing;
+        let now = context.now;
+        let starts_closing = context.closing && !std::mem::replace(&mut self.closing, true);
+        let mut stale = !self.settled || now >= self.next_scan || starts_closing;
+        if !stale
+            && self.refreshed.is_some_and(|at| now - at < WAITING_POLL)
+            && self.idle_time(now) >= WAITING_POLL
+            && self.generations.iter().any(Generation::is_readable)
+        {
+            return;
+        }
+        self.refreshed = Some(now);
         let mut live = false;
         for generation in &mut self.generations {
-            stale |= !follow(generation, context.now).unwrap_or(false);
+            stale |= !follow(generation, now).unwrap_or(false);
             live |= generation.is_live();
         }
         if stale || !live && matches!(self.listing, LogFiles::File(_)) {
             self.scan_and_report(context);
         }
-        self.close_finished(context.now);
+        self.close_finished(now);
     }
 
     fn scan_and_report(&mut self, context: &SourceContext) {
@@ -445,6 +463,7 @@ impl FileSet {
 
     pub fn advance(&mut self, advances: &[Advance]) {
         self.gzip_turn.note_progress();
+        self.refreshed = None;
         for advance in advances {
             let found = (self.generations)
                 .binary_search_by_key(&advance.generation, |generation| generation.id);
