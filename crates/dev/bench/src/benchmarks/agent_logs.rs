@@ -82,6 +82,15 @@ fn start_agent(agent: &Path, root: &Path, sink: &Sink) -> anyhow::Result<Process
     Ok(Process::spawn(&mut command, &root.join("log")))
 }
 
+/// Returns how much of the program's files is resident. That varies by some MiB with the size of
+/// the page cache's folios, whatever the agent does.
+fn mapped_mib(agent: &Process) -> anyhow::Result<f64> {
+    let status = fs::read_to_string(format!("/proc/{}/status", agent.id()))?;
+    let mut words = status.split_whitespace();
+    words.find(|word| *word == "RssFile:");
+    Ok(words.next().unwrap_or_default().parse::<f64>()? / 1024.0)
+}
+
 fn measure(agent: &Path, scenario: Scenario, containers: usize) -> anyhow::Result<()> {
     let mut tree = LogTree::new(containers)?;
     let lines_each = LINES / containers;
@@ -119,9 +128,10 @@ fn measure(agent: &Path, scenario: Scenario, containers: usize) -> anyhow::Resul
     };
     let repeated = sink.tally().events - lines;
     let peak = Usage::of(&agent).peak_mib;
+    let mapped = mapped_mib(&agent)?;
     println!(
-        "{scenario:?}, {containers} containers: {figure}, {peak:.1} MiB at most; {lines} lines in \
-         {cpu:.2} CPU-seconds, {repeated} repeated"
+        "{scenario:?}, {containers} containers: {figure}, {peak:.1} MiB at most, \
+         {mapped:.1} of it program files; {lines} lines in {cpu:.2} CPU-seconds, {repeated} repeated"
     );
     Ok(())
 }
