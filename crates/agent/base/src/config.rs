@@ -203,11 +203,9 @@ pub fn non_empty(text: &Option<String>) -> Option<String> {
 
 /// Fails unless CloudWatch accepts `name` as the name of a log group.
 pub fn check_group_name(name: &str) -> anyhow::Result<()> {
-    let legal = name
-        .chars()
-        .all(|letter| letter.is_ascii_alphanumeric() || "-._/#".contains(letter));
+    let legal = name.chars().all(values::is_group_letter);
     ensure!(
-        legal && (1..=512).contains(&name.len()),
+        legal && (1..=values::MAX_GROUP_CHARS).contains(&name.len()),
         "{name:?} is not a log group name: use 1 to 512 of A-Z a-z 0-9 - . _ / #"
     );
     Ok(())

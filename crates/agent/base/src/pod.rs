@@ -36,7 +36,6 @@ pub struct LocalPod {
     pub deleting: bool,
     /// How long the pod may take to stop.
     pub grace_seconds: Option<u64>,
-    /// Only the annotations under `prometheus.io/`, and others that are short, are kept.
     pub annotations: Vec<(Box<str>, Box<str>)>,
     pub containers: Vec<Container>,
     /// Pod-level resources, which replace the sums of the containers' resources.
@@ -207,7 +206,6 @@ impl From<Value> for LocalPod {
 
 impl LocalPod {
     pub fn read(pod: &Value) -> Self {
-        const SHORT: usize = 128;
         let metadata = &pod["metadata"];
         let spec = &pod["spec"];
         let status = &pod["status"];
@@ -215,12 +213,8 @@ impl LocalPod {
         let (kind, workload) = pod::workload(pod);
         let containers =
             pod::containers(pod).map(|(container, init)| Container::read(pod, container, init));
-        let annotations = json::entries(&metadata["annotations"]).filter_map(|(key, value)| {
-            let value = value
-                .as_str()
-                .filter(|value| value.len() <= SHORT || key.starts_with("prometheus.io/"))?;
-            Some((key.as_str().into(), value.into()))
-        });
+        let annotations = json::entries(&metadata["annotations"])
+            .filter_map(|(key, value)| Some((key.as_str().into(), value.as_str()?.into())));
         Self {
             namespace: owned_text(&metadata["namespace"]),
             name: owned_text(&metadata["name"]),

@@ -11,6 +11,7 @@ use serde::Deserialize;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
+use crate::config::ConfigFile;
 use crate::pod::LocalPod;
 use crate::status::AgentStatus;
 use crate::sync::lock;
@@ -19,6 +20,7 @@ const TOPIC: &str = "pod details";
 /// A watch that resumes is silent until a pod changes, while one that is still failing reports that
 /// sooner than this. So a silence this long means that the watch works.
 const RESUMED_AFTER: Duration = Duration::from_secs(120);
+const SHORT_ANNOTATION_BYTES: usize = 128;
 const KUBELET_POLL: Duration = Duration::from_secs(30);
 const KUBELET_PAUSE: Duration = Duration::from_secs(1);
 
@@ -27,6 +29,7 @@ const KUBELET_PAUSE: Duration = Duration::from_secs(1);
 pub struct PodCache {
     state: Arc<Mutex<CacheState>>,
     refresh_requested: Arc<Notify>,
+    keeps_long_annotations: bool,
 }
 
 #[derive(Default)]
@@ -36,6 +39,24 @@ struct CacheState {
 }
 
 impl PodCache {
+    /// An annotation may hold a whole manifest, so long ones are kept only if a route can ship
+    /// them, or if they are under `prometheus.io/`.
+    pub fn new(config: &ConfigFile) -> Self {
+        Self {
+            keeps_long_annotations: !config.joiner.logs.routes.is_empty(),
+            ..Self::default()
+        }
+    }
+
+    fn cached(&self, mut pod: LocalPod) -> Arc<LocalPod> {
+        pod.annotations.retain(|(key, value)| {
+            self.keeps_long_annotations
+                || value.len() <= SHORT_ANNOTATION_BYTES
+                || key.starts_with("prometheus.io/")
+        });
+        Arc::new(pod)
+    }
+
     /// Finds a pod by name. A StatefulSet reuses names, so `uid` must match too if it is given.
     pub fn find(&self, namespace: &str, name: &str, uid: Option<&str>) -> Option<Arc<LocalPod>> {
         let pod = lock(&self.state)
@@ -106,7 +127,7 @@ impl PodCache {
                 Ok(Some(change)) => {
                     state
                         .pods
-                        .apply(change, |pod| Arc::new(LocalPod::read(&pod)));
+                        .apply(change, |pod| self.cached(LocalPod::read(&pod)));
                 }
             }
             if !state.pods.is_listing() {
@@ -132,7 +153,7 @@ impl PodCache {
                     let pods = items
                         .into_iter()
                         .flatten()
-                        .map(|pod| (key(&pod), Arc::new(pod)))
+                        .map(|pod| (key(&pod), self.cached(pod)))
                         .collect();
                     *lock(&self.state) = CacheState {
                         pods,

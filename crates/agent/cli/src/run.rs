@@ -118,8 +118,8 @@ pub async fn run(
     if args.only.contains(&Component::Logs) {
         let pods = context.pods.clone();
         ensure!(
-            pods.is_some() || !logs.selection.needs_labels(),
-            "label filters need --kubeconfig or --kubelet-url"
+            pods.is_some() || !logs.needs_pods(),
+            "label filters and exclude_annotation need --kubeconfig or --kubelet-url"
         );
         inputs::add_node_inputs(&mut collector, host, &logs, pods, Instant::now());
     }

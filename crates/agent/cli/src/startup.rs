@@ -50,7 +50,13 @@ pub async fn context(
         kubelet.clone()
     };
     let pods = if on_a_node {
-        follow_pods(kubelet_for_pods, kubernetes.clone(), &host, &status)
+        follow_pods(
+            kubelet_for_pods,
+            kubernetes.clone(),
+            &config,
+            &host,
+            &status,
+        )
     } else {
         None
     };
@@ -130,10 +136,11 @@ async fn kubelet(url: &http::Uri, access: Option<&Access>) -> anyhow::Result<Cli
 fn follow_pods(
     kubelet: Option<Client>,
     api: Option<Client>,
+    config: &ConfigFile,
     host: &Host,
     status: &Arc<AgentStatus>,
 ) -> Option<PodCache> {
-    let pods = PodCache::default();
+    let pods = PodCache::new(config);
     match kubelet {
         Some(kubelet) => tokio::spawn(pods.clone().poll(kubelet, status.clone())),
         None => tokio::spawn(pods.clone().watch(api?, host.node.clone(), status.clone())),

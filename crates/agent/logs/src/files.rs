@@ -14,7 +14,7 @@ pub mod listing;
 pub mod plain;
 pub mod pool;
 mod set;
-mod source;
+pub(crate) mod source;
 mod split_characters;
 mod stack_traces;
 pub mod timestamps;

@@ -15,6 +15,7 @@ use crate::files::listing::PathGlob;
 use crate::files::plain::{FileInput, PlainFileDiscovery, StreamName, Wrapping};
 use crate::files::pool::FilePool;
 use crate::journal::{self, JournalInput, JournalSource};
+use crate::routes::files::RoutedFileDiscovery;
 use crate::settings::LogSettings;
 use crate::windows_events::{ChannelInput, EventFormat};
 
@@ -35,6 +36,16 @@ pub fn add_node_inputs(
             pool.clone(),
         ));
     }
+    for route in &logs.routes {
+        if route.entry.files.is_some() {
+            collector.add_discovery(RoutedFileDiscovery::new(
+                host.clone(),
+                route.clone(),
+                logs.redacting(),
+                pool.clone(),
+            ));
+        }
+    }
     let files = default_files(host, logs)
         .into_iter()
         .chain(logs.files.iter().cloned())
@@ -53,8 +64,13 @@ fn add_journals(collector: &mut Collector, host: &Host, logs: &LogSettings, now:
         (logs.dataplane, JournalInput::Dataplane),
         (logs.host, JournalInput::Host),
     ];
+    let routes = logs.routes.iter().map(|route| {
+        let reads_journal = route.entry.journal.is_some();
+        (reads_journal, JournalInput::Route(route.clone()))
+    });
     let own = own
         .into_iter()
+        .chain(routes)
         .filter(|(wanted, _)| *wanted)
         .map(|(_, input)| (input, logs.redacting()));
     for (input, rules) in own.chain(logs.journals.iter().cloned()) {
@@ -64,6 +80,7 @@ fn add_journals(collector: &mut Collector, host: &Host, logs: &LogSettings, now:
             JournalInput::Units {
                 units, destination, ..
             } => format!("journal/{} to {destination}", units.join(",")),
+            JournalInput::Route(route) => route.key("journal"),
         };
         let position = collector.sources.checkpoints.get(&key);
         collector.sources.add(

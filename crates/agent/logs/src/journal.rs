@@ -14,6 +14,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use walkdir::WalkDir;
 
+use crate::routes::Route;
+use crate::routes::destination::Destinations;
+use crate::routes::journal::write_entry;
+use crate::routes::origin::Origin;
+use crate::routes::writer::RouteWriter;
 use crate::rules::LogRules;
 
 const RUNTIME_UNITS: [&str; 3] = ["kubelet.service", "containerd.service", "docker.service"];
@@ -43,6 +48,8 @@ pub enum JournalInput {
         max_priority: u8,
         destination: Arc<Destination>,
     },
+    /// A route picks the entries, and says where they go.
+    Route(Arc<Route>),
 }
 
 /// The last acknowledged entry.
@@ -83,6 +90,7 @@ pub struct JournalSource {
     rules: LogRules,
     position: Option<JournalPosition>,
     damage: DamagedEntries,
+    routed_to: Destinations,
     caught_up: Option<CaughtUp>,
     pending: Option<(Option<JournalPosition>, Option<CaughtUp>)>,
 }
@@ -123,6 +131,7 @@ impl JournalSource {
             rules,
             position,
             damage: DamagedEntries::default(),
+            routed_to: Destinations::default(),
             caught_up: None,
             pending: None,
         }
@@ -199,7 +208,7 @@ impl JournalSource {
                     Vec::new()
                 }
             }
-            JournalInput::Dataplane => Vec::new(),
+            JournalInput::Dataplane | JournalInput::Route(_) => Vec::new(),
         }
     }
 
@@ -262,6 +271,14 @@ impl Source for JournalSource {
         let mut reached = self.position.clone();
         let mut count = 0;
         let mut more = false;
+        let mut routed_to = std::mem::take(&mut self.routed_to);
+        let mut routed = match &self.input {
+            JournalInput::Route(route) => route.entry.journal.as_ref().map(|selector| {
+                let writer = RouteWriter::new(route, Origin::default(), &mut routed_to);
+                (writer, selector)
+            }),
+            _ => None,
+        };
         for entry in self.entries(batcher.now())? {
             let entry = match entry {
                 Ok(entry) => entry,
@@ -288,12 +305,19 @@ impl Source for JournalSource {
             if more {
                 break;
             }
-            self.write(&entry, &suffix, batcher);
+            match &mut routed {
+                Some((writer, selector)) => {
+                    write_entry(writer, batcher, &entry, selector, &self.rules);
+                }
+                None => self.write(&entry, &suffix, batcher),
+            }
             count += 1;
             reached = reached
                 .filter(|reached| !entry_position.is_after(reached))
                 .or(Some(entry_position));
         }
+        drop(routed);
+        self.routed_to = routed_to;
         let reached = if count > 0 { reached } else { None };
         let caught_up = if more {
             None

@@ -9,6 +9,7 @@ pub mod inputs;
 pub mod journal;
 pub mod kubernetes_events;
 pub mod record;
+pub mod routes;
 pub mod rules;
 pub mod settings;
 pub mod windows_events;

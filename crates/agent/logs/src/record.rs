@@ -17,6 +17,17 @@ pub enum Stream {
     Stderr,
 }
 
+impl Stream {
+    pub const BOTH: [Self; 2] = [Self::Stdout, Self::Stderr];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Stdout => "stdout",
+            Self::Stderr => "stderr",
+        }
+    }
+}
+
 /// One record of a container's log, without its pod's metadata.
 #[derive(Clone, Copy)]
 pub struct ContainerRecord<'a> {
@@ -120,6 +131,6 @@ impl RecordWriter {
     }
 }
 
-fn is_json_object(text: &str) -> bool {
+pub(crate) fn is_json_object(text: &str) -> bool {
     text.trim_ascii_start().starts_with('{') && serde_json::from_str::<IgnoredAny>(text).is_ok()
 }

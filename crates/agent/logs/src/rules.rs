@@ -77,11 +77,14 @@ impl PodSelection {
 
     /// Says whether a pod has all of the included labels and none of the excluded ones.
     pub fn has_labels(&self, labels: &BTreeMap<String, String>) -> bool {
-        let present = |(key, value): (&String, &String)| {
-            labels
-                .get(key)
-                .is_some_and(|own| value == "*" || own == value)
-        };
+        let present = |label| has_label(labels, label);
         self.include_labels.iter().all(present) && !self.exclude_labels.iter().any(present)
     }
+}
+
+/// Says whether a pod has a label with this value, where `*` is any value.
+pub fn has_label(labels: &BTreeMap<String, String>, (key, value): (&String, &String)) -> bool {
+    labels
+        .get(key)
+        .is_some_and(|own| value == "*" || own == value)
 }

@@ -2,6 +2,7 @@
 //! go.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use jiff::tz::TimeZone;
@@ -15,6 +16,7 @@ use joiner_agent_base::config::{ConfigFile, check_group_name, go_regex, non_empt
 use joiner_agent_base::delivery::batch::Destination;
 use joiner_agent_base::delivery::cloudwatch::{GroupSettings, LogGroups};
 use joiner_agent_base::host::Host;
+use regex::Regex;
 
 use crate::files::containers::ContainerSettings;
 use crate::files::framing::Multiline;
@@ -22,6 +24,7 @@ use crate::files::listing::PathGlob;
 use crate::files::plain::{FileInput, StreamName, Wrapping};
 use crate::files::timestamps::TimestampFormat;
 use crate::journal::JournalInput;
+use crate::routes::{Route, compile};
 use crate::rules::{LineFilter, LogRules, PodSelection, Redaction};
 use crate::windows_events::{ChannelInput, EventFormat};
 
@@ -37,6 +40,7 @@ pub struct LogSettings {
     pub files: Vec<FileInput>,
     pub journals: Vec<(JournalInput, LogRules)>,
     pub channels: Vec<ChannelInput>,
+    pub routes: Vec<Arc<Route>>,
     pub selection: PodSelection,
     pub groups: LogGroups,
     pub access: ClientOptions,
@@ -49,7 +53,7 @@ impl LogSettings {
         let mut builder = Builder {
             file,
             host,
-            logs: Self::without_entries(file)?,
+            logs: Self::without_entries(file, host)?,
             retentions: HashMap::new(),
         };
         let features = &mut builder.logs.groups.features;
@@ -65,10 +69,18 @@ impl LogSettings {
             &collected.windows_events,
             Builder::channel,
         )?;
-        Ok(builder.logs)
+        let mut logs = builder.logs;
+        logs.routes = compile::routes(&file.joiner.logs, host, &mut logs.groups)?;
+        if let Some(containers) = &mut logs.containers {
+            containers.routes = logs.routes.clone();
+            containers
+                .routes
+                .retain(|route| route.entry.reads_containers());
+        }
+        Ok(logs)
     }
 
-    fn without_entries(file: &ConfigFile) -> anyhow::Result<Self> {
+    fn without_entries(file: &ConfigFile, host: &Host) -> anyhow::Result<Self> {
         let own = &file.joiner.logs;
         let redaction = |rule: &RedactEntry| Redaction {
             pattern: rule.expression.0.clone(),
@@ -84,10 +96,12 @@ impl LogSettings {
             include_labels: own.containers.include_labels.clone(),
             exclude_labels: own.containers.exclude_labels.clone(),
         };
-        let dataplane = own.dataplane.enabled.unwrap_or(true);
+        let dataplane = own.dataplane.is_on(host.windows);
         let containers = ContainerSettings {
             selection: selection.clone(),
+            application: own.containers.default_route.unwrap_or(true),
             dataplane,
+            routes: Vec::new(),
             rules: rules(&own.containers.filters, &redactions),
             join_stack_traces: own.containers.join_stack_traces.unwrap_or(true),
             parse_json: own.containers.parse_json.unwrap_or(true),
@@ -115,10 +129,11 @@ impl LogSettings {
         Ok(Self {
             containers: own.containers.enabled.unwrap_or(true).then_some(containers),
             dataplane,
-            host: own.host.enabled.unwrap_or(true),
+            host: own.host.is_on(host.windows),
             files: Vec::new(),
             journals: Vec::new(),
             channels: Vec::new(),
+            routes: Vec::new(),
             selection,
             groups: LogGroups {
                 common,
@@ -127,6 +142,12 @@ impl LogSettings {
             access: ClientOptions { endpoint, role_arn },
             redactions,
         })
+    }
+
+    /// Says whether pods' labels or annotations decide which logs are shipped.
+    pub fn needs_pods(&self) -> bool {
+        let mut routes = self.containers.iter().flat_map(|settings| &settings.routes);
+        self.selection.needs_labels() || routes.any(|route| route.needs_pods())
     }
 
     /// Returns rules that apply the redactions and filter nothing.
@@ -144,6 +165,20 @@ fn rules(filters: &[FilterEntry], redactions: &[Redaction]) -> LogRules {
         filters: filters.iter().map(filter).collect(),
         redactions: redactions.to_vec(),
     }
+}
+
+/// Checks a path of the node, which may have wildcards.
+pub(crate) fn path_glob(
+    host: &Host,
+    path: &str,
+    blacklist: Option<Regex>,
+) -> anyhow::Result<PathGlob> {
+    ensure!(
+        path.starts_with(['/', '\\']) || path.get(1..2) == Some(":"),
+        "{path:?} is not an absolute path"
+    );
+    check_glob_length(path)?;
+    Ok(PathGlob::new(&host.path(path), blacklist)?)
 }
 
 fn multiline(start: &str, timestamps: Option<&TimestampFormat>) -> anyhow::Result<Multiline> {
@@ -188,13 +223,8 @@ impl Builder<'_> {
 
     fn file(&mut self, entry: &FileEntry) -> anyhow::Result<FileInput> {
         let path = &entry.file_path;
-        ensure!(
-            path.starts_with(['/', '\\']) || path.get(1..2) == Some(":"),
-            "file_path: {path:?} is not an absolute path"
-        );
-        check_glob_length(path).context("file_path")?;
         let blacklist = entry.blacklist.clone().map(|pattern| pattern.0);
-        let pattern = PathGlob::new(&self.host.path(path), blacklist).context("file_path")?;
+        let pattern = path_glob(self.host, path, blacklist).context("file_path")?;
         let zone = if matches!(entry.timezone, Some(Timezone::Utc)) {
             TimeZone::UTC
         } else {

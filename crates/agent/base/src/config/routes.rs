@@ -74,6 +74,12 @@ pub struct RouteEntry {
     pub log_group_class: Option<GroupClass>,
 }
 
+impl RouteEntry {
+    pub fn reads_containers(&self) -> bool {
+        self.files.is_none() && self.journal.is_none()
+    }
+}
+
 /// Picks containers. One must meet every key that is given, and any one name of a list.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "an object")]
@@ -88,6 +94,19 @@ pub struct Selector {
     /// The route takes only the records whose text matches, and the others stay on the default
     /// route. This key is only for `match`, where it also serves `files` and a journal's `MESSAGE`.
     pub text: Option<Pattern>,
+}
+
+impl Selector {
+    /// Says whether it has no key that picks containers. It may still have `text`.
+    pub fn takes_every_container(&self) -> bool {
+        let names = [
+            &self.namespaces,
+            &self.pods,
+            &self.containers,
+            &self.file_names,
+        ];
+        self.labels.is_empty() && names.into_iter().all(Option::is_none)
+    }
 }
 
 /// Plain files of the node. Each is a log of its own, whose records begin as `{"log"}`.

@@ -9,6 +9,8 @@ use serde::Deserialize;
 /// This is the CloudWatch agent's limit for a path. Some limit is needed, because nested braces are
 /// parsed by recursion.
 const MAX_GLOB_BYTES: usize = 4096;
+/// The longest name that a log group may have.
+pub const MAX_GROUP_CHARS: usize = 512;
 const RETENTION_DAYS: [u32; 22] = [
     1, 3, 5, 7, 14, 30, 60, 90, 120, 150, 180, 365, 400, 545, 731, 1096, 1827, 2192, 2557, 2922,
     3288, 3653,
@@ -105,6 +107,11 @@ impl TryFrom<String> for ConfigRegex {
     fn try_from(text: String) -> Result<Self, regex::Error> {
         Regex::new(&super::go_regex::translate(&text)).map(Self)
     }
+}
+
+/// Says whether CloudWatch allows a character in the name of a log group.
+pub fn is_group_letter(letter: char) -> bool {
+    letter.is_ascii_alphanumeric() || "-._/#".contains(letter)
 }
 
 pub fn check_glob_length(glob: &str) -> anyhow::Result<()> {

@@ -30,6 +30,7 @@ mod records;
 #[cfg(unix)]
 mod released;
 mod rig;
+mod routes;
 #[cfg(unix)]
 mod running;
 #[cfg(unix)]

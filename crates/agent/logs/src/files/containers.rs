@@ -1,41 +1,43 @@
-//! Container logs. They are found through the kubelet's links in `/var/log/containers`, and their
-//! records and streams are those of Container Insights.
+//! Container logs. They are found through the kubelet's links in `/var/log/containers`. On the
+//! default route, their records and streams are those of Container Insights.
 
-use std::collections::BTreeMap;
+mod log;
+pub(crate) mod name;
+
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant, SystemTime};
 
-use joiner_agent_base::delivery::batch::Destination;
-use joiner_agent_base::delivery::batcher::Batcher;
+use joiner_agent_base::delivery::checkpoints::Checkpoints;
 use joiner_agent_base::delivery::collector::{Discovery, Sources};
-use joiner_agent_base::delivery::escaped::Escaped;
 use joiner_agent_base::delivery::source::SourceContext;
 use joiner_agent_base::entity::EntityStore;
-use joiner_agent_base::host::{Host, Instance, follow_links};
-use joiner_agent_base::pod::LocalPod;
+use joiner_agent_base::host::{Host, follow_links};
 use joiner_agent_base::pod_cache::PodCache;
-use serde::Serialize;
+use serde_json::{Value, json};
 
+use self::log::{Container, ContainerLog};
+use self::name::LogFileName;
 use super::framing::Multiline;
-use super::line::{Line, TimeParser};
 use super::listing::{LogFiles, entries, if_missing, unrotated};
 use super::pool::FilePool;
-use super::source::{FilePosition, FileSource, RecordFormat};
-use crate::record::{ContainerRecord, RecordWriter};
+use super::source::{FilePosition, FileSource};
+use crate::routes::{Route, log_of_key};
 use crate::rules::{LogRules, PodSelection};
 
 const KEY_PREFIX: &str = "container/";
 const RELIST: Duration = Duration::from_secs(10);
-/// A new container's first lines wait this long for its pod's details.
-const POD_DETAILS_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Which containers' logs are shipped, and what is done to their records.
 #[derive(Clone, Debug)]
 pub struct ContainerSettings {
     pub selection: PodSelection,
-    /// The logs of the CNI's and kube-proxy's containers are shipped too.
+    /// The default route ships the logs of applications.
+    pub application: bool,
+    /// The default route ships the logs of the CNI's and kube-proxy's containers.
     pub dataplane: bool,
+    /// The other routes that read containers.
+    pub routes: Vec<Arc<Route>>,
     pub rules: LogRules,
     pub join_stack_traces: bool,
     pub parse_json: bool,
@@ -81,66 +83,139 @@ impl ContainerDiscovery {
     }
 
     fn add(&self, file: &str, sources: &mut Sources, context: &SourceContext) {
-        let key = format!("{KEY_PREFIX}{file}");
-        let link = self.folder.join(file);
         let ContainerInputs { host, settings, .. } = &*self.shared;
+        let log = format!("{KEY_PREFIX}{file}");
         let name = LogFileName::parse(file);
-        let dataplane =
-            !host.windows && (file.starts_with("aws-node") || file.starts_with("kube-proxy"));
-        let wanted =
-            settings.selection.has_namespace(&name.namespace) && (settings.dataplane || !dataplane);
-        if sources.has(&key) || !wanted {
+        let is_read = |route: &Arc<Route>| sources.has(&route.key(&log));
+        if sources.has(&log)
+            || settings.routes.iter().any(is_read)
+            || !settings.selection.has_namespace(&name.namespace)
+        {
             return;
         }
-        let position: FilePosition = sources.checkpoints.get(&key).unwrap_or_default();
-        let path = match follow_links(&host.root, &link) {
-            Ok(path) => match position.path.clone() {
-                // The link has gone with its pod, so only the checkpoint still knows where the
-                // files are.
-                Some(stored) if link.symlink_metadata().is_err() => stored,
-                _ => path,
-            },
+        let link = self.folder.join(file);
+        let container = Arc::new(Container {
+            inputs: self.shared.clone(),
+            pod_uid: name.pod_uid(&link),
+            name,
+            link,
+            dataplane: !host.windows
+                && (file.starts_with("aws-node") || file.starts_with("kube-proxy")),
+            first_labels: OnceLock::new(),
+            found: context.now,
+        });
+        container.find_pod();
+        let mut readers = self.readers(&container, &log);
+        if readers.is_empty() {
+            return;
+        }
+        let link = &container.link;
+        let target = match follow_links(&host.root, link) {
+            Ok(target) => target,
             Err(error) => {
                 return context.status.report_problem(
-                    &key,
+                    &log,
                     format_args!("cannot follow {}: {error}", link.display()),
                 );
             }
         };
-        let (group, tag) = match (dataplane, host.windows) {
-            (true, _) => ("dataplane", "dataplane.tail"),
-            (_, true) => ("application", "application.C"),
-            _ => ("application", "application"),
-        };
-        let record_format = ContainerLog {
-            shared: self.shared.clone(),
-            destination: Destination::new(
-                &host.group(group),
-                &format!("{}-{tag}.var.log.containers.{file}", host.node),
-            ),
-            pod_uid: name.pod_uid(&link),
-            name,
-            link,
-            dataplane,
-            pod: None,
-            found: context.now,
-            last_millis: None,
-        };
-        let multiline = if settings.join_stack_traces {
-            Multiline::StackTraces
+        let gone = link.symlink_metadata().is_err();
+        let checkpoints = &mut sources.checkpoints;
+        let is_stored = |reader: &Reader| checkpoints.keys().any(|key| key == reader.key);
+        let is_decided = |route: &Arc<Route>| container.is_on(route).is_some();
+        // A route that has read a deleted container to its end has removed its checkpoint.
+        if gone && readers.iter().any(is_stored) && settings.routes.iter().all(is_decided) {
+            readers.retain(is_stored);
+        }
+        let first_position = inherited_position(checkpoints, &log, &readers).or_else(|| {
+            let start = json!({"path": target.to_string_lossy(), "files": []});
+            (readers.len() > 1).then_some(start)
+        });
+        for reader in readers {
+            // Storing it at once keeps a route that is refused from inheriting a later position.
+            if let Some(position) = &first_position
+                && sources.checkpoints.get::<Value>(&reader.key).is_none()
+            {
+                sources.checkpoints.set(&reader.key, position);
+            }
+            let position: FilePosition = sources.checkpoints.get(&reader.key).unwrap_or_default();
+            // If the link has gone with its pod, only the checkpoint still knows where the files
+            // are.
+            let stored = position.path.clone().filter(|_| gone);
+            let path = stored.unwrap_or_else(|| target.clone());
+            let raw = (reader.route.as_ref()).is_some_and(|route| route.entry.raw_lines);
+            let start = if raw {
+                Self::start::<true>
+            } else {
+                Self::start::<false>
+            };
+            start(self, &container, reader, path, position, sources);
+        }
+    }
+
+    /// Lists the routes that take the container. While its pod is unknown, that is all which may.
+    fn readers(&self, container: &Container, log: &str) -> Vec<Reader> {
+        let settings = &self.shared.settings;
+        let mut by_default = if container.dataplane {
+            settings.dataplane
         } else {
-            Multiline::None
+            settings.application
+        };
+        let mut readers = Vec::new();
+        for route in &settings.routes {
+            let taken = container.is_on(route);
+            by_default &= !(taken == Some(true) && route.replaces_default());
+            if taken != Some(false) {
+                readers.push(Reader {
+                    key: route.key(log),
+                    route: Some(route.clone()),
+                });
+            }
+        }
+        readers.extend(by_default.then(|| Reader {
+            key: log.to_owned(),
+            route: None,
+        }));
+        readers
+    }
+
+    fn start<const RAW: bool>(
+        &self,
+        container: &Arc<Container>,
+        Reader { key, route }: Reader,
+        path: PathBuf,
+        position: FilePosition,
+        sources: &mut Sources,
+    ) {
+        let multiline = match &route {
+            Some(route) => route.multiline.clone(),
+            None if self.shared.settings.join_stack_traces => Multiline::StackTraces,
+            None => Multiline::None,
         };
         let source = FileSource::new(
             LogFiles::File(path),
             position,
-            record_format,
+            ContainerLog::<RAW>::new(container.clone(), route),
             multiline,
             self.pool.clone(),
-            context.now,
+            container.found,
         );
-        sources.add(key, source, context.now);
+        sources.add(key, source, container.found);
     }
+}
+
+/// One of a container's routes, with the key of its source. `None` is the default route.
+struct Reader {
+    key: String,
+    route: Option<Arc<Route>>,
+}
+
+/// Returns where a route starts that is new to a log which others have read, so that a change of
+/// routes repeats nothing. A route that has lost the log comes first, as the one that it replaces.
+fn inherited_position(checkpoints: &Checkpoints, log: &str, readers: &[Reader]) -> Option<Value> {
+    let others = checkpoints.keys().filter(|key| log_of_key(key) == log);
+    let key = others.min_by_key(|key| readers.iter().any(|reader| reader.key == *key))?;
+    checkpoints.get(key)
 }
 
 impl Discovery for ContainerDiscovery {
@@ -175,7 +250,7 @@ impl Discovery for ContainerDiscovery {
                 sources
                     .checkpoints
                     .keys()
-                    .filter_map(|key| key.strip_prefix(KEY_PREFIX))
+                    .filter_map(|key| log_of_key(key).strip_prefix(KEY_PREFIX))
                     .map(String::from),
             );
         }
@@ -191,184 +266,4 @@ fn log_name(link: &Path) -> Option<String> {
         .to_str()
         .filter(|name| name.ends_with(".log"))
         .map(String::from)
-}
-
-/// The parts of `<pod>_<namespace>_<container>-<id>.log`. Those that a differently shaped name
-/// lacks are empty.
-struct LogFileName {
-    pod: String,
-    namespace: String,
-    container: String,
-    id: String,
-}
-
-impl LogFileName {
-    fn parse(file: &str) -> Self {
-        let mut parts = file.trim_end_matches(".log").splitn(3, '_');
-        let mut next = || parts.next().unwrap_or_default();
-        let pod = next();
-        let namespace = next();
-        let rest = next();
-        let (container, id) = rest.rsplit_once('-').unwrap_or((rest, ""));
-        Self {
-            pod: pod.into(),
-            namespace: namespace.into(),
-            container: container.into(),
-            id: id.into(),
-        }
-    }
-
-    /// Reads the pod's uid from the link, which leads into the folder `<namespace>_<pod>_<uid>`.
-    fn pod_uid(&self, link: &Path) -> Option<String> {
-        let prefix = format!("{}_{}_", self.namespace, self.pod);
-        link.read_link()
-            .ok()?
-            .iter()
-            .find_map(|part| part.to_str()?.strip_prefix(&prefix).map(String::from))
-    }
-}
-
-/// The log of one container: where it goes, and the pod whose metadata its records get.
-struct ContainerLog {
-    shared: Arc<ContainerInputs>,
-    destination: Arc<Destination>,
-    name: LogFileName,
-    pod_uid: Option<String>,
-    link: PathBuf,
-    dataplane: bool,
-    /// The pod is kept here, because its last lines may be read after it has left the cache.
-    pod: Option<Arc<LocalPod>>,
-    found: Instant,
-    last_millis: Option<i64>,
-}
-
-#[derive(Serialize)]
-struct RecordMetadata<'a> {
-    kubernetes: BTreeMap<&'a str, serde_json::Value>,
-    #[serde(flatten)]
-    instance: Option<&'a Instance>,
-}
-
-impl ContainerLog {
-    fn destination(&self) -> Arc<Destination> {
-        let workload = self.pod.as_ref().map(|pod| pod.workload());
-        let entities = if self.dataplane {
-            None
-        } else {
-            self.shared.settings.entities.as_ref()
-        };
-        let entity = entities.and_then(|entities| {
-            entities.entity_of_pod(&self.name.namespace, &self.name.pod, workload)
-        });
-        entity.map_or_else(
-            || self.destination.clone(),
-            |entity| self.destination.with_entity(entity),
-        )
-    }
-
-    fn suffix(&self) -> Escaped {
-        let ContainerInputs { host, settings, .. } = &*self.shared;
-        let name = &self.name;
-        let pod = self.pod.as_deref();
-        let container = pod.and_then(|pod| pod.images.get(&name.container));
-        let fields = [
-            ("pod_name", Some(&name.pod)),
-            ("namespace_name", Some(&name.namespace)),
-            ("pod_id", pod.map(|pod| &pod.uid).or(self.pod_uid.as_ref())),
-            ("pod_ip", pod.map(|pod| &pod.ip)),
-            ("host", Some(&host.node)),
-            ("container_name", Some(&name.container)),
-            ("docker_id", Some(&name.id)),
-            ("container_hash", container.map(|container| &container.hash)),
-            (
-                "container_image",
-                container.map(|container| &container.image),
-            ),
-        ];
-        let known = fields.into_iter().filter_map(|(key, text)| {
-            Some((key, text.filter(|text| !text.is_empty())?.as_str().into()))
-        });
-        let labels = match pod {
-            Some(pod) if settings.add_labels => Some(("labels", serde_json::json!(pod.labels))),
-            _ => None,
-        };
-        let instance = self.dataplane.then_some(&host.instance);
-        Escaped::members(&RecordMetadata {
-            kubernetes: known.chain(labels).collect(),
-            instance,
-        })
-    }
-}
-
-impl RecordFormat for ContainerLog {
-    fn parse<'a>(bytes: &'a [u8], time_parser: &mut TimeParser) -> Line<'a> {
-        Line::container(bytes, time_parser)
-    }
-
-    fn is_ready(&mut self, context: &SourceContext) -> bool {
-        let Some(pods) = &self.shared.pods else {
-            return true;
-        };
-        let name = &self.name;
-        self.pod = pods
-            .find(&name.namespace, &name.pod, self.pod_uid.as_deref())
-            .or(self.pod.take());
-        let container = self
-            .pod
-            .as_ref()
-            .and_then(|pod| pod.images.get(&name.container));
-        if container.is_some_and(|container| !container.hash.is_empty()) {
-            return true;
-        }
-        // A label filter may be there to keep logs private, so logs wait for as long as the pod's
-        // labels are unknown.
-        let undecided = self.pod.is_none()
-            && self.shared.settings.selection.needs_labels()
-            && !pods.is_current();
-        let waiting =
-            undecided || !context.closing && context.now - self.found < POD_DETAILS_TIMEOUT;
-        if waiting {
-            pods.request_refresh();
-        }
-        !waiting
-    }
-
-    fn is_over(&self) -> bool {
-        self.link.symlink_metadata().is_err()
-    }
-
-    fn writer(&mut self) -> impl FnMut(&mut Batcher, &Line) {
-        let suffix = self.suffix();
-        let settings = &self.shared.settings;
-        let wanted = settings.selection.has_labels(
-            self.pod
-                .as_ref()
-                .map_or(&BTreeMap::new(), |pod| &pod.labels),
-        );
-        let mut writer = RecordWriter::new(self.destination(), suffix, settings.parse_json);
-        let last_millis = &mut self.last_millis;
-        move |batcher, line| {
-            *last_millis = line.millis.or(*last_millis);
-            if !wanted {
-                batcher.filtered += 1;
-                return;
-            }
-            let text = line.lossy_text();
-            let Some(log) = settings.rules.apply(&text) else {
-                batcher.filtered += 1;
-                return;
-            };
-            let millis = last_millis.unwrap_or(batcher.now());
-            writer.write(
-                batcher,
-                ContainerRecord {
-                    millis,
-                    time: &line.time,
-                    stream: line.stream,
-                    partial: line.partial,
-                    log: &log,
-                },
-            );
-        }
-    }
 }

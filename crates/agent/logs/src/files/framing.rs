@@ -5,11 +5,14 @@
 //! neither stdout nor stderr has one open, and the rest is read again. So a single offset is all
 //! that a checkpoint needs.
 
+use std::sync::Arc;
+
 use joiner_agent_base::config::charset::Charset;
 use regex::bytes::Regex;
 
 use super::line::Line;
 use super::stack_traces::StackTraceState;
+use crate::routes::multiline::LineRules;
 
 const MAX_JOINED_BYTES: usize = 512 << 10;
 /// At most this many finished records wait behind an open record of the other stream.
@@ -25,6 +28,8 @@ pub enum Multiline {
     StackTraces,
     /// Lines that do not match belong to the record before.
     StartPattern(Regex),
+    /// A route has its own rules.
+    Rules(Arc<LineRules>),
 }
 
 /// Which of the records that are still open at the end of a window are emitted.
@@ -43,6 +48,8 @@ pub enum Flush {
 struct OpenRecord<'a> {
     line: Line<'a>,
     trace: StackTraceState,
+    /// The state under [`Multiline::Rules`].
+    state: usize,
     start: usize,
     end: usize,
     last_millis: Option<i64>,
@@ -132,6 +139,7 @@ impl<'a, E: FnMut(&Line) -> bool> Framer<'a, E> {
             None => OpenRecord {
                 line,
                 trace: StackTraceState::Single,
+                state: 0,
                 start,
                 end,
                 last_millis,
@@ -164,6 +172,10 @@ impl<'a, E: FnMut(&Line) -> bool> Framer<'a, E> {
                 Multiline::StartPattern(start) => {
                     (!start.is_match(&next.line.text)).then_some(StackTraceState::Single)
                 }
+                Multiline::Rules(rules) => rules.next(open.state, &next.line.text).map(|state| {
+                    open.state = state;
+                    StackTraceState::Single
+                }),
             };
             if let Some(trace) = continued {
                 open.line.text.to_mut().push(b'\n');
@@ -174,7 +186,10 @@ impl<'a, E: FnMut(&Line) -> bool> Framer<'a, E> {
                 return;
             }
         }
-        next.trace = StackTraceState::begin(&next.line.text);
+        match self.multiline {
+            Multiline::Rules(rules) => next.state = rules.begin(&next.line.text),
+            _ => next.trace = StackTraceState::begin(&next.line.text),
+        }
         let previous = slot.replace(next);
         self.finish(previous);
     }
@@ -219,6 +234,7 @@ fn expects_more(multiline: &Multiline, open: &OpenRecord) -> bool {
         Multiline::None => false,
         Multiline::StackTraces => open.trace.expects_more(&open.line.text),
         Multiline::StartPattern(_) => true,
+        Multiline::Rules(rules) => rules.expects_more(open.state),
     }
 }
 

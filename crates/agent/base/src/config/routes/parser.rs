@@ -46,7 +46,8 @@ pub enum ParserFormat {
     Regex,
 }
 
-/// What the text of a parsed field is turned into. Text that is no such value stays text.
+/// What the text of a parsed field is turned into. As in Fluent Bit, text that is no
+/// number becomes 0, and text that is no boolean stays text.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum FieldType {

@@ -44,8 +44,12 @@ fn compile(source: &str, lines: bool, steps: usize) -> Result<Regex, String> {
 
 impl Pattern {
     pub fn is_match(&self, text: &str) -> bool {
+        self.try_match(text).unwrap_or(false)
+    }
+
+    /// Returns `None` if the search was given up.
+    pub fn try_match(&self, text: &str) -> Option<bool> {
         self.search(text, |regex| regex.is_match(text).ok())
-            .unwrap_or(false)
     }
 
     pub fn captures<'t>(&self, text: &'t str) -> Option<Captures<'t, str>> {
