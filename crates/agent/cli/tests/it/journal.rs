@@ -8,10 +8,10 @@ use serde_json::{Value, json};
 use crate::node::{Node, append};
 use crate::rig::{Rig, limits};
 
-const FIRST: &[u8] = include_bytes!("../journals/first.journal.gz");
+pub const FIRST: &[u8] = include_bytes!("../journals/first.journal.gz");
 const SECOND: &[u8] = include_bytes!("../journals/second.journal.gz");
 
-fn install(node: &Node, name: &str, packed: &[u8]) {
+pub fn install(node: &Node, name: &str, packed: &[u8]) {
     let mut bytes = Vec::new();
     GzDecoder::new(packed).read_to_end(&mut bytes).unwrap();
     append(
