@@ -3,6 +3,7 @@
 //! The volume of Container Insights is counted and not guessed: the real records of a typical node
 //! and pod are built, filtered and measured.
 
+mod log_copies;
 mod samples;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,6 +14,8 @@ use joiner_agent_base::config::ConfigFile;
 use joiner_k8s_client::json::{items, text};
 use serde::Serialize;
 use serde_json::Value;
+
+use self::log_copies::LogCopies;
 
 const MONTH_SECONDS: f64 = 730.0 * 3600.0;
 const GB: f64 = (1u64 << 30) as f64;
@@ -151,37 +154,14 @@ impl MonthlyBill {
             monthly_cost: 0.0,
             insights_as_custom_metrics: None,
         };
-        let logs = &file.joiner.logs;
-        let switches = [
-            logs.containers.enabled,
-            logs.dataplane.enabled,
-            logs.host.enabled,
-        ];
-        if switches.contains(&None)
-            || switches.contains(&Some(true))
-            || file.logs.logs_collected.files.is_some()
-        {
-            let infrequent = logs
-                .log_group_class
-                .is_some_and(|class| class.name() != "STANDARD");
-            let gigabytes = bill.size.log_gb.unwrap_or(0).into();
-            bill.add(
-                "Logs",
-                gigabytes,
-                "GB",
-                if infrequent {
-                    INFREQUENT_INGESTION
-                } else {
-                    INGESTION
-                },
-            );
-        }
+        bill.add_logs(file);
         let billed_series = if file.logs.metrics_collected.kubernetes.is_some() {
             bill.add_insights(file)
         } else {
             0.0
         };
-        if super::has_custom_metrics(file) {
+        let mut routes = file.joiner.logs.routes.iter();
+        if super::has_custom_metrics(file) || routes.any(|route| route.embedded_metrics) {
             let series = f64::from(size.custom_series);
             let dollars = cost(METRICS, billed_series + series) - cost(METRICS, billed_series);
             bill.items.push(LineItem {
@@ -223,6 +203,27 @@ impl MonthlyBill {
             unit,
             monthly_cost: cents(cost(tiers, quantity)),
         });
+    }
+
+    fn add_logs(&mut self, file: &ConfigFile) {
+        let LogCopies {
+            standard,
+            infrequent,
+        } = LogCopies::of(file);
+        let gigabytes = f64::from(self.size.log_gb.unwrap_or(0));
+        let second_name = if standard > 0 {
+            "Logs, infrequent access"
+        } else {
+            "Logs"
+        };
+        for (name, copies, price) in [
+            ("Logs", standard, INGESTION),
+            (second_name, infrequent, INFREQUENT_INGESTION),
+        ] {
+            if copies > 0 {
+                self.add(name, gigabytes * f64::from(copies), "GB", price);
+            }
+        }
     }
 
     /// Adds the items of Container Insights, and returns how many of its series are billed as

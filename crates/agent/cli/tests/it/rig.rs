@@ -61,6 +61,15 @@ impl Rig {
     }
 
     pub fn start_as(node: &Node, limits: DeliveryLimits, windows: bool) -> Self {
+        Self::with_file(node, limits, windows, &ConfigFile::default())
+    }
+
+    pub fn configured(node: &Node, limits: DeliveryLimits, config: &Value) -> Self {
+        let (file, _) = ConfigFile::parse(&config.to_string()).unwrap();
+        Self::with_file(node, limits, false, &file)
+    }
+
+    fn with_file(node: &Node, limits: DeliveryLimits, windows: bool, file: &ConfigFile) -> Self {
         let host = Host {
             cluster: "c".into(),
             node: "n".into(),
@@ -74,7 +83,7 @@ impl Rig {
         add_node_inputs(
             &mut collector,
             &host,
-            &LogSettings::new(&ConfigFile::default(), &host).unwrap(),
+            &LogSettings::new(file, &host).unwrap(),
             None,
             now,
         );

@@ -127,17 +127,8 @@ impl ContainerDiscovery {
         if gone && readers.iter().any(is_stored) && settings.routes.iter().all(is_decided) {
             readers.retain(is_stored);
         }
-        let first_position = inherited_position(checkpoints, &log, &readers).or_else(|| {
-            let start = json!({"path": target.to_string_lossy(), "files": []});
-            (readers.len() > 1).then_some(start)
-        });
+        hand_over(checkpoints, &log, &readers, &target);
         for reader in readers {
-            // Storing it at once keeps a route that is refused from inheriting a later position.
-            if let Some(position) = &first_position
-                && sources.checkpoints.get::<Value>(&reader.key).is_none()
-            {
-                sources.checkpoints.set(&reader.key, position);
-            }
             let position: FilePosition = sources.checkpoints.get(&reader.key).unwrap_or_default();
             // If the link has gone with its pod, only the checkpoint still knows where the files
             // are.
@@ -210,12 +201,29 @@ struct Reader {
     route: Option<Arc<Route>>,
 }
 
-/// Returns where a route starts that is new to a log which others have read, so that a change of
-/// routes repeats nothing. A route that has lost the log comes first, as the one that it replaces.
-fn inherited_position(checkpoints: &Checkpoints, log: &str, readers: &[Reader]) -> Option<Value> {
-    let others = checkpoints.keys().filter(|key| log_of_key(key) == log);
-    let key = others.min_by_key(|key| readers.iter().any(|reader| reader.key == *key))?;
-    checkpoints.get(key)
+/// Gives a route that is new to a log the position of another, so that a change of routes repeats
+/// nothing. A route that has lost the log comes first, as the one that it replaces.
+fn hand_over(checkpoints: &mut Checkpoints, log: &str, readers: &[Reader], path: &Path) {
+    let keys = checkpoints.keys().filter(|key| log_of_key(key) == log);
+    let (current, former): (Vec<_>, Vec<_>) = keys
+        .map(String::from)
+        .partition(|key| readers.iter().any(|reader| reader.key == *key));
+    let inherited = (former.iter().chain(&current)).find_map(|key| checkpoints.get::<Value>(key));
+    // The start is stored too, or a route that is refused from the first would later inherit the
+    // position of one that is not.
+    let start =
+        || (readers.len() > 1).then(|| json!({"path": path.to_string_lossy(), "files": []}));
+    if let Some(position) = inherited.or_else(start) {
+        for reader in readers
+            .iter()
+            .filter(|reader| !current.contains(&reader.key))
+        {
+            checkpoints.set(&reader.key, &position);
+        }
+    }
+    for key in former {
+        checkpoints.set(&key, &Value::Null);
+    }
 }
 
 impl Discovery for ContainerDiscovery {

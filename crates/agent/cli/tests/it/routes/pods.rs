@@ -50,7 +50,6 @@ fn labels_choose_routes_and_annotations_opt_out_or_name_a_parser() {
         ],
         "log_group_name": "/team/{labels.example.com/team}",
         "retention_in_days": 7,
-        "embedded_metrics": false,
     });
     let config = site.node.config(&config(&[route("r", keys)]));
     let config = config.to_str().unwrap();
@@ -77,4 +76,6 @@ fn labels_choose_routes_and_annotations_opt_out_or_name_a_parser() {
     assert_eq!(found, wanted);
     let parsed = records.iter().find(|record| record["n"] == "parsed");
     assert_eq!(parsed.unwrap()["kubernetes"]["annotations"]["note"], long);
+    let service = site.cloudwatch.service();
+    assert_eq!(service.groups["/team/a"].retention_days, Some(7));
 }
