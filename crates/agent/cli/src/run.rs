@@ -119,7 +119,7 @@ pub async fn run(
         let pods = context.pods.clone();
         ensure!(
             pods.is_some() || !logs.needs_pods(),
-            "label filters and exclude_annotation need --kubeconfig or --kubelet-url"
+            "exclude_annotation and label filters need --kubeconfig or --kubelet-url"
         );
         inputs::add_node_inputs(&mut collector, host, &logs, pods, Instant::now());
     }

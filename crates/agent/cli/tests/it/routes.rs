@@ -93,7 +93,12 @@ fn a_container_takes_every_route_that_matches_and_otherwise_the_default() {
 fn a_route_without_steps_sends_the_default_record() {
     let node = Node::new();
     let container = node.container("shop", "web");
-    for line in [r#"{"a": [1, "\"é\n"]}"#, "Error: x", "    at f (a.js:1)", ""] {
+    for line in [
+        r#"{"a": [1, "\"é\n"]}"#,
+        "Error: x",
+        "    at f (a.js:1)",
+        "",
+    ] {
         container.write(line);
     }
     let events = node.dry_run(&config(&[route("r", json!({"copy": true}))]));
@@ -120,7 +125,11 @@ fn names_come_from_the_record_and_fall_back_if_it_lacks_a_field() {
     });
     assert_eq!(
         sent(&node, &config(&[route("r", keys)])),
-        ["/team/a_b x_1 1", "/team/c other-web 3", "/team/unknown 7 2"]
+        [
+            "/team/a_b x_1 1",
+            "/team/c other-web 3",
+            "/team/unknown 7 2"
+        ]
     );
 }
 
@@ -188,6 +197,22 @@ fn files_of_the_node_are_routed_each_by_its_name() {
             r#"r b.log {"level":"warn","msg":"in b","az":"us-east-1a"}"#,
         ]
     );
+}
+
+#[cfg(unix)]
+#[test]
+fn a_route_of_embedded_metrics_gives_metrics() {
+    let site = crate::running::Site::new();
+    let metrics =
+        json!([{"Namespace": "shop", "Dimensions": [[]], "Metrics": [{"Name": "orders"}]}]);
+    let now = jiff::Timestamp::now().as_millisecond();
+    let line = json!({"_aws": {"Timestamp": now, "CloudWatchMetrics": metrics}, "orders": 3});
+    site.node.container("shop", "web").write(&line.to_string());
+    let keys = json!({"match": {"text": "\"_aws\""}, "log_key": "log", "embedded_metrics": true});
+    let config = site.node.config(&config(&[route("r", keys)]));
+    site.once(&["--config", config.to_str().unwrap()]);
+    assert_eq!(site.records(), [line]);
+    assert_eq!(site.cloudwatch.service().metrics().len(), 1);
 }
 
 #[cfg(unix)]

@@ -53,7 +53,10 @@ fn a_bad_route_is_refused_with_its_field() {
     }
     for (parser, wanted) in [
         (json!({"format": "regex", "regex": "a"}), "regex"),
-        (json!({"format": "json", "time_format": "%Q"}), "time_format"),
+        (
+            json!({"format": "json", "time_format": "%Q"}),
+            "time_format",
+        ),
     ] {
         let config = json!({"joiner": {"logs": {"parsers": {"p": parser}}}});
         refused(config, &format!("parsers.p: {wanted}"));
@@ -82,5 +85,8 @@ fn the_manuals_example_is_valid() {
     let (_, example) = section.split_once("```json").unwrap();
     let (example, _) = example.split_once("```").unwrap();
     let output = check(&serde_json::from_str(example).unwrap());
-    assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
+    assert!(
+        output.status.success() && output.stderr.is_empty(),
+        "{output:?}"
+    );
 }

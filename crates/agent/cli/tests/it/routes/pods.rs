@@ -17,9 +17,21 @@ fn labels_choose_routes_and_annotations_opt_out_or_name_a_parser() {
     let long = "x".repeat(500);
     let pods = [
         ("quiet", "a", json!({"fluentbit.io/exclude": "true"})),
-        ("half", "a", json!({"fluentbit.io/exclude_stderr-app": "true"})),
-        ("parsed", "a", json!({"fluentbit.io/parser_stdout": "logfmt", "note": long})),
-        ("plain", "b", json!({"fluentbit.io/exclude": "true", "fluentbit.io/parser": "logfmt"})),
+        (
+            "half",
+            "a",
+            json!({"fluentbit.io/exclude_stderr-app": "true"}),
+        ),
+        (
+            "parsed",
+            "a",
+            json!({"fluentbit.io/parser_stdout": "logfmt", "note": long}),
+        ),
+        (
+            "plain",
+            "b",
+            json!({"fluentbit.io/exclude": "true", "fluentbit.io/parser": "logfmt"}),
+        ),
     ];
     for (name, team, annotations) in &pods {
         let pod = json!({
@@ -56,7 +68,12 @@ fn labels_choose_routes_and_annotations_opt_out_or_name_a_parser() {
     let blind = site.command(&["--once", "--config", config]).output();
     let error = String::from_utf8(blind.unwrap().stderr).unwrap();
     assert!(error.contains("need --kubeconfig"), "{error}");
-    site.once(&["--config", config, "--kubeconfig", kubeconfig.to_str().unwrap()]);
+    site.once(&[
+        "--config",
+        config,
+        "--kubeconfig",
+        kubeconfig.to_str().unwrap(),
+    ]);
 
     let records = site.records();
     let describe = |record: &Value| {

@@ -20,9 +20,11 @@ fn run(node: &Node, names: &[&str], refused: &str) -> Vec<String> {
                 rig.answer(delivery, Err(Failure::Refused));
                 continue;
             }
-            accepted.extend(events.iter().map(|(stream, message)| {
-                format!("{stream:.3} {}", crate::rig::log_of(message))
-            }));
+            accepted.extend(
+                events.iter().map(|(stream, message)| {
+                    format!("{stream:.3} {}", crate::rig::log_of(message))
+                }),
+            );
             rig.answer(delivery, Ok(()));
         }
     }

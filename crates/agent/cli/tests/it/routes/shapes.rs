@@ -14,7 +14,10 @@ fn run(cases: &[(&str, Value)], parsers: &Value) -> Vec<Vec<Printed>> {
         node.container("ns", &name).write(line);
         let mut all = vec![json!({"keep": ["log"]})];
         all.extend(steps.as_array().unwrap().iter().cloned());
-        routes.push(route(&name, json!({"match": {"pods": [name]}, "steps": all})));
+        routes.push(route(
+            &name,
+            json!({"match": {"pods": [name]}, "steps": all}),
+        ));
     }
     let mut config = config(&routes);
     config["joiner"]["logs"]["parsers"] = parsers.clone();
@@ -74,10 +77,19 @@ fn fields_are_kept_dropped_renamed_nested_and_lifted() {
     };
     let o = json!({"x.y": true, "z": {"k": null}});
     let cases = json!([
-        case(json!([{"remove": ["a*", "o['x.y']", "o.z.k", "no.such"]}]), json!({"o": {"z": {}}})),
-        case(json!([{"keep": ["a", "o.z.*", "ab.c"]}]), json!({"a": 1, "o": {"z": {"k": null}}})),
+        case(
+            json!([{"remove": ["a*", "o['x.y']", "o.z.k", "no.such"]}]),
+            json!({"o": {"z": {}}})
+        ),
+        case(
+            json!([{"keep": ["a", "o.z.*", "ab.c"]}]),
+            json!({"a": 1, "o": {"z": {"k": null}}})
+        ),
         case(json!([{"remove": ["/^(?!ab)/"]}]), json!({"ab": 2})),
-        case(json!([{"rename": {"from": "a", "to": "ab"}}]), json!({"a": 1, "ab": 2, "o": o})),
+        case(
+            json!([{"rename": {"from": "a", "to": "ab"}}]),
+            json!({"a": 1, "ab": 2, "o": o})
+        ),
         case(
             json!([{"rename": {"from": "o.z", "to": "a", "overwrite": true}}]),
             json!({"a": {"k": null}, "ab": 2, "o": {"x.y": true}}),
@@ -147,7 +159,10 @@ fn conditions_decide_which_records_and_steps_there_are() {
         cases.extend([
             run(json!({"include": case[0]}), holds),
             run(json!({"exclude": case[0]}), !holds),
-            run(json!({"if": {"when": case[0], "then": [], "else": drop_all}}), holds),
+            run(
+                json!({"if": {"when": case[0], "then": [], "else": drop_all}}),
+                holds,
+            ),
         ]);
     }
     assert_records(&cases.into(), &json!({}));
@@ -160,9 +175,7 @@ fn parsers_give_their_fields_and_types() {
         "regex": r"^(?<n>\S+) (?<f>\S+) (?<b>\S+) (?<h>\S+)(?<rest>.*)",
         "types": {"n": "integer", "f": "float", "b": "bool", "h": "hex"},
     }});
-    let case = |line: &str, parser: &str, record: Value| {
-        json!([line, [{"parse": {"parsers": ["json", parser], "keep_field": false}}], record])
-    };
+    let case = |line: &str, parser: &str, record: Value| json!([line, [{"parse": {"parsers": ["json", parser], "keep_field": false}}], record]);
     let access = r#"1.2.3.4 - bo [01/Jan/2027:10:00:00 +0000] "GET /a?b HTTP/1.1" 200 5 "-" "c d""#;
     let request = json!({
         "user": "bo", "method": "GET", "path": "/a?b", "code": "200", "size": "5",
@@ -172,8 +185,16 @@ fn parsers_give_their_fields_and_types() {
     by_nginx["remote"] = "1.2.3.4".into();
     by_nginx["host"] = "-".into();
     let cases = json!([
-        case("12ms 0.5 TRUE ff", "own", json!({"n": 12, "f": 0.5, "b": true, "h": 255})),
-        case("- - - - x", "own", json!({"n": 0, "f": 0.0, "b": "-", "h": 0, "rest": " x"})),
+        case(
+            "12ms 0.5 TRUE ff",
+            "own",
+            json!({"n": 12, "f": 0.5, "b": true, "h": 255})
+        ),
+        case(
+            "- - - - x",
+            "own",
+            json!({"n": 0, "f": 0.0, "b": "-", "h": 0, "rest": " x"})
+        ),
         case("short", "own", json!({"log": "short"})),
         case(
             r#"a=1 b="x \"y\"" c d= e="open"#,
