@@ -72,7 +72,12 @@ impl TimeFormat {
                 .to_time_zone(),
         };
         let synonyms = [
+            ("%c", "%a %b %e %T %Y"),
+            ("%r", "%I:%M:%S %p"),
+            ("%x", "%D"),
+            ("%X", "%T"),
             ("%L", "%f"),
+            ("%l", "%I"),
             ("%e", "%d"),
             ("%k", "%H"),
             ("%h", "%b"),
@@ -149,7 +154,12 @@ impl Parser {
         if let Some(format) = &self.time {
             let key = entry.time_key.as_deref().unwrap_or("time");
             millis = find(&fields, key).and_then(|time| format.millis(time.text(arena)?, now));
-            if millis.is_some() && !entry.keep_time {
+            // Fluent Bit drops a time that it cannot read, except from JSON.
+            let stays = match millis {
+                Some(_) => entry.keep_time,
+                None => entry.format == ParserFormat::Json,
+            };
+            if !stays {
                 fields.retain(|(own, _)| *own != key);
             }
         }

@@ -20,11 +20,24 @@ const LINES: usize = 1_000_000;
 const LIVE_TIME: Duration = Duration::from_secs(20);
 const LINES_A_WRITE: usize = 50;
 const IDLE_TIME: Duration = Duration::from_secs(30);
+const ROUTE: &str = r#"{"joiner": {"logs": {"routes": [{
+    "name": "shop",
+    "match": {"namespaces": ["shop"]},
+    "steps": [
+        {"exclude": {"field": "log", "matches": "GET /(healthz|readyz)"}},
+        {"parse": {"keep_field": false, "trim": true}},
+        {"add_kubernetes": {"labels": true}},
+        {"remove": ["_p", "kubernetes.docker_id", "kubernetes.pod_id"]},
+        {"rename": {"from": "msg", "to": "message"}}
+    ],
+    "log_group_name": "/eks/{cluster_name}/{namespace}",
+    "log_stream_name": ["{record.kubernetes.pod_name}/{container}", "{file_name}"]
+}]}}}"#;
 
 /// The arguments of `joiner-bench agent-logs`.
 #[derive(clap::Args)]
 pub struct AgentLogs {
-    #[arg(default_values = ["backlog", "gzip", "steady", "outage", "idle"])]
+    #[arg(default_values = ["backlog", "route", "gzip", "steady", "outage", "idle"])]
     scenarios: Vec<Scenario>,
     /// Each scenario runs once for each of these numbers of containers.
     #[arg(
@@ -40,6 +53,8 @@ pub struct AgentLogs {
 enum Scenario {
     /// 1,000,000 lines, written beforehand. Half are in rotated files.
     Backlog,
+    /// The same, on a route that filters, merges JSON, drops fields and names its streams.
+    Route,
     /// 1,000,000 lines, written beforehand, in one gzipped file for each container.
     Gzip,
     /// 1,000,000 lines in 20 s. Each file is rotated every 4 s, and five are kept.
@@ -66,13 +81,16 @@ fn write_live(tree: &mut LogTree, containers: usize, rotations_each: usize) -> a
     Ok(())
 }
 
-fn start_agent(agent: &Path, root: &Path, sink: &Sink) -> anyhow::Result<Process> {
+fn start_agent(agent: &Path, root: &Path, sink: &Sink, config: &str) -> anyhow::Result<Process> {
     fs::write(root.join("ca.pem"), &sink.certificate)?;
+    fs::write(root.join("config.json"), config)?;
     let mut command = Command::new(agent);
     command
         .args(["run", "--cluster-name", "bench", "--node-name", "node"])
         .arg("--host-root")
         .arg(root)
+        .arg("--config")
+        .arg(root.join("config.json"))
         .arg("--state-dir")
         .arg(root.join("state"))
         .envs(aws_variables(&sink.endpoint))
@@ -95,7 +113,7 @@ fn measure(agent: &Path, scenario: Scenario, containers: usize) -> anyhow::Resul
     let mut tree = LogTree::new(containers)?;
     let lines_each = LINES / containers;
     match scenario {
-        Scenario::Backlog => (0..containers).try_for_each(|container| {
+        Scenario::Backlog | Scenario::Route => (0..containers).try_for_each(|container| {
             tree.write(container, lines_each / 2)?;
             tree.rotate(container)?;
             tree.write(container, lines_each / 2)
@@ -105,7 +123,12 @@ fn measure(agent: &Path, scenario: Scenario, containers: usize) -> anyhow::Resul
     }
     let sink = Sink::start()?;
     sink.tally().outage = scenario == Scenario::Outage;
-    let agent = start_agent(agent, tree.root(), &sink)?;
+    let config = if scenario == Scenario::Route {
+        ROUTE
+    } else {
+        "{}"
+    };
+    let agent = start_agent(agent, tree.root(), &sink, config)?;
     let await_all = |lines| until("every line", || sink.tally().events >= lines);
     match scenario {
         Scenario::Steady => {

@@ -24,7 +24,7 @@ pub struct ParserEntry {
     #[serde(default)]
     pub types: BTreeMap<String, FieldType>,
     /// The event gets its time from the field `time_key`, in these strptime directives. `%L` and
-    /// `%f` are a second's fraction. A time that cannot be read is left in the record.
+    /// `%f` are a second's fraction. A time that cannot be read is removed, except from JSON.
     pub time_format: Option<String>,
     /// The default is `time`.
     pub time_key: Option<String>,

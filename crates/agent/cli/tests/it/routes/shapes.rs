@@ -227,7 +227,7 @@ fn parsers_give_their_fields_and_types() {
         case(
             "<13>1 t h app - id [a b] ran",
             "syslog-rfc5424",
-            json!({"pri": "13", "time": "t", "host": "h", "ident": "app", "pid": "-", "msgid": "id", "extradata": "[a b]", "message": "ran"}),
+            json!({"pri": "13", "host": "h", "ident": "app", "pid": "-", "msgid": "id", "extradata": "[a b]", "message": "ran"}),
         ),
     ]);
     assert_records(&cases, &parsers);
