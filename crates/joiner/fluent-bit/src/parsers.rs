@@ -34,6 +34,8 @@ const IMAGE_ONLY: [&str; 7] = [
     "kube-custom",
     "mongodb",
 ];
+/// The letters of the strptime directives that the agent's parsers know.
+const TIME_DIRECTIVES: &str = "YymbBhdeHkIlMSLfpzZaAFDTRcrxX";
 /// Fluent Bit's own multiline parsers that the agent's `stack_traces` stands in for.
 const STACK_TRACES: [&str; 3] = ["go", "java", "python"];
 
@@ -165,7 +167,12 @@ fn entry(section: &Section) -> Result<Value> {
     let format = section.required("format")?;
     let mut entry = json!({"format": format.text()?.to_lowercase()});
     if entry["format"] == "regex" {
-        entry["regex"] = Expression::of(section.required("regex")?)?.source.into();
+        let property = section.required("regex")?;
+        let expression = Expression::of(property)?;
+        if expression.pattern.groups().next().is_none() {
+            return Err(property.line.blocker("this has no named group"));
+        }
+        entry["regex"] = expression.source.into();
     }
     if !section.flag("skip_empty_values", true)? {
         entry["keep_empty"] = true.into();
@@ -177,7 +184,14 @@ fn entry(section: &Section) -> Result<Value> {
             entry["types"][key] = name.into();
         }
     }
-    if section.get("time_format").is_some() {
+    if let Some(property) = section.get("time_format") {
+        let written = property.text()?.replace("%%", "");
+        let is_known = |rest: &str| rest.starts_with(|letter| TIME_DIRECTIVES.contains(letter));
+        if !written.starts_with("%s") && !written.split('%').skip(1).all(is_known) {
+            return Err(property
+                .line
+                .blocker("the agent cannot read times in this format"));
+        }
         for key in ["time_format", "time_key", "time_offset"] {
             if let Some(text) = section.text(key)? {
                 entry[key] = text.into();

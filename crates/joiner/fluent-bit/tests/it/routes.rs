@@ -76,6 +76,8 @@ fn pods_may_name_the_parsers_that_fluent_bit_has_loaded() {
         "[SERVICE]; Parsers_File /fluent-bit/parsers/parsers.conf",
         "[PARSER]; Name own; Format regex; Regex /(?<all>.*)/m",
         "[PARSER]; Name tabs; Format ltsv",
+        "[PARSER]; Name bare; Format regex; Regex (.*)",
+        "[PARSER]; Name days; Format json; Time_Format %Y %j",
         INPUT,
         "[FILTER]; Name kubernetes; Match *; Merge_Log On; K8S-Logging.Parser On",
         OUTPUT,
@@ -90,7 +92,10 @@ fn pods_may_name_the_parsers_that_fluent_bit_has_loaded() {
     );
     assert_eq!(names(&sections[1..]), json!(["own"]));
     let conversion = convert(&sections);
-    assert_eq!(lines(&conversion, Warning, &sections), ["Format ltsv"]);
+    assert_eq!(
+        lines(&conversion, Warning, &sections),
+        ["Format ltsv", "Regex (.*)", "Time_Format %Y %j"]
+    );
     let own = json!({"format": "regex", "regex": "(?s)(?<all>.*)"});
     assert_eq!(
         conversion.config["joiner"]["logs"]["parsers"],
