@@ -7,6 +7,8 @@ mod config;
 mod delivery;
 mod files;
 #[cfg(unix)]
+mod fluent_bit;
+#[cfg(unix)]
 mod instance;
 #[cfg(unix)]
 mod journal;
