@@ -3107,15 +3107,18 @@ spec:
     app.kubernetes.io/instance: "joiner"
     app.kubernetes.io/component: linux
   ports:
-    - {name: signals-grpc, port: 4315, protocol: TCP}
-    - {name: signals-http, port: 4316, protocol: TCP}
-    - {name: otlp-grpc, port: 4317, protocol: TCP}
-    - {name: otlp-http, port: 4318, protocol: TCP}
-    - {name: xray-proxy, port: 2000, protocol: TCP}
-    - {name: xray, port: 2000, protocol: UDP}
-    - {name: emf-tcp, port: 25888, protocol: TCP}
-    - {name: emf-udp, port: 25888, protocol: UDP}
-    - {name: statsd, port: 8125, protocol: UDP}
+    - name: signals-grpc
+      port: 4315
+      protocol: TCP
+    - name: signals-http
+      port: 4316
+      protocol: TCP
+    - name: xray-proxy
+      port: 2000
+      protocol: TCP
+    - name: xray
+      port: 2000
+      protocol: UDP
 ---
 apiVersion: v1
 kind: Service
@@ -3135,15 +3138,18 @@ spec:
     app.kubernetes.io/instance: "joiner"
     app.kubernetes.io/component: linux
   ports:
-    - {name: signals-grpc, port: 4315, protocol: TCP}
-    - {name: signals-http, port: 4316, protocol: TCP}
-    - {name: otlp-grpc, port: 4317, protocol: TCP}
-    - {name: otlp-http, port: 4318, protocol: TCP}
-    - {name: xray-proxy, port: 2000, protocol: TCP}
-    - {name: xray, port: 2000, protocol: UDP}
-    - {name: emf-tcp, port: 25888, protocol: TCP}
-    - {name: emf-udp, port: 25888, protocol: UDP}
-    - {name: statsd, port: 8125, protocol: UDP}
+    - name: signals-grpc
+      port: 4315
+      protocol: TCP
+    - name: signals-http
+      port: 4316
+      protocol: TCP
+    - name: xray-proxy
+      port: 2000
+      protocol: TCP
+    - name: xray
+      port: 2000
+      protocol: UDP
 ---
 apiVersion: v1
 kind: Service
@@ -3163,15 +3169,18 @@ spec:
     app.kubernetes.io/instance: "joiner"
     app.kubernetes.io/component: windows
   ports:
-    - {name: signals-grpc, port: 4315, protocol: TCP}
-    - {name: signals-http, port: 4316, protocol: TCP}
-    - {name: otlp-grpc, port: 4317, protocol: TCP}
-    - {name: otlp-http, port: 4318, protocol: TCP}
-    - {name: xray-proxy, port: 2000, protocol: TCP}
-    - {name: xray, port: 2000, protocol: UDP}
-    - {name: emf-tcp, port: 25888, protocol: TCP}
-    - {name: emf-udp, port: 25888, protocol: UDP}
-    - {name: statsd, port: 8125, protocol: UDP}
+    - name: signals-grpc
+      port: 4315
+      protocol: TCP
+    - name: signals-http
+      port: 4316
+      protocol: TCP
+    - name: xray-proxy
+      port: 2000
+      protocol: TCP
+    - name: xray
+      port: 2000
+      protocol: UDP
 ---
 apiVersion: v1
 kind: Service
@@ -3191,15 +3200,18 @@ spec:
     app.kubernetes.io/instance: "joiner"
     app.kubernetes.io/component: windows
   ports:
-    - {name: signals-grpc, port: 4315, protocol: TCP}
-    - {name: signals-http, port: 4316, protocol: TCP}
-    - {name: otlp-grpc, port: 4317, protocol: TCP}
-    - {name: otlp-http, port: 4318, protocol: TCP}
-    - {name: xray-proxy, port: 2000, protocol: TCP}
-    - {name: xray, port: 2000, protocol: UDP}
-    - {name: emf-tcp, port: 25888, protocol: TCP}
-    - {name: emf-udp, port: 25888, protocol: UDP}
-    - {name: statsd, port: 8125, protocol: UDP}
+    - name: signals-grpc
+      port: 4315
+      protocol: TCP
+    - name: signals-http
+      port: 4316
+      protocol: TCP
+    - name: xray-proxy
+      port: 2000
+      protocol: TCP
+    - name: xray
+      port: 2000
+      protocol: UDP
 ---
 apiVersion: v1
 kind: Service

@@ -29,6 +29,26 @@ TEXT_MAP: Schema = {"type": ["object", "null"], "additionalProperties": {"type":
 OPEN_MAP: Schema = {"type": ["object", "null"]}
 VARIABLES: Schema = {"type": ["array", "null"], "items": {"type": "object", "required": ["name"]}}
 LIST_OR_EMPTY_MAP: Schema = {"type": ["array", "object", "null"], "maxProperties": 0}
+DNS_LABEL: Schema = {"type": "string", "pattern": "^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$"}
+SERVICE_PORT: Schema = {
+    "type": "object",
+    "additionalProperties": False,
+    "required": ["port"],
+    "properties": {"port": PORT, "targetPort": PORT, "protocol": {"enum": ["TCP", "UDP"]}},
+}
+SERVICE: Schema = {
+    "type": "object",
+    "additionalProperties": False,
+    "required": ["name"],
+    "properties": {
+        "name": DNS_LABEL,
+        "namespace": DNS_LABEL,
+        "ports": {"type": "array", "items": SERVICE_PORT},
+        "headless": {"type": "boolean"},
+        "internalTrafficPolicy": {"enum": ["Cluster", "Local"]},
+        "os": {"enum": ["linux", "windows"]},
+    },
+}
 
 # What a default does not show, by the end of the value's path. The first match holds.
 REFINED: dict[str, Schema] = {
@@ -49,7 +69,9 @@ REFINED: dict[str, Schema] = {
     ".reservedENIs": {"type": ["integer", "string"], "minimum": 0, "pattern": "^[0-9]+$"},
     ".clusterEndpoint": {"type": ["string", "null"], "pattern": r"^(https://\S+|.*\{\{.*)?$"},
     ".webhook.url": {"type": "string", "pattern": r"^(https://\S+)?$"},
-    ".agent.namespace": {"type": "string", "pattern": "^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$"},
+    ".agent.namespace": DNS_LABEL,
+    ".agent.services": {"type": ["array", "null"], "items": SERVICE},
+    ".clusterDomain": {"type": "string", "minLength": 1},
     ".leaderElection.name": {"type": "string", "minLength": 1},
     ".bindAddress": {"type": "string", "minLength": 1},
     **dict.fromkeys((".agent.config", ".agent.prometheus.config"), {"type": ["object", "string", "null"]}),

@@ -161,7 +161,7 @@ kubernetesEvents:
   enabled: true
 containerInsights:
   enabled: true
-# Traces, their ports on each node, and the cloudwatch-agent Services.
+# Traces, and their ports on each node.
 applicationSignals:
   enabled: true
 
@@ -199,6 +199,10 @@ agent:
     name: joiner-agent
     # For IRSA: eks.amazonaws.com/role-arn.
     annotations: {}
+  # Further Services that lead to the node agents, such as the old stack's. See docs/chart.md.
+  services: []
+  # A Service in another namespace is an alias, which needs the cluster's DNS domain.
+  clusterDomain: cluster.local
   # The node's role needs the host network where the metadata hop limit is 1. Windows agents always use it.
   hostNetwork: true
   # On a node whose address is IPv6, 0.0.0.0 stands for "::".

@@ -256,6 +256,12 @@ impl Series {
     }
 }
 
+/// Returns a record of each metric that the API server can give.
+pub fn example_records(report: &ClusterReport) -> Vec<EmfRecord> {
+    let example = |metric| record(report, metric, "code=500\0", MetricValue::Number(1.0));
+    METRICS.iter().map(example).collect()
+}
+
 fn record(
     report: &ClusterReport,
     (name, unit, dimensions): &MetricSpec,

@@ -1,5 +1,7 @@
 //! Container Insights' records of the cluster, its namespaces, Services, workloads and volumes.
 
+pub mod sent;
+
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 

@@ -31,6 +31,7 @@ use joiner_agent_base::sync::lock;
 use joiner_k8s_client::{Change, Client};
 
 use self::index::ClusterIndex;
+pub use self::insights::sent::sends_metric;
 use self::kind::ObjectKind;
 
 const SWEEP: Duration = Duration::from_secs(30);

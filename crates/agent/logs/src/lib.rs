@@ -11,5 +11,6 @@ pub mod kubernetes_events;
 pub mod record;
 pub mod routes;
 pub mod rules;
+pub mod sent;
 pub mod settings;
 pub mod windows_events;

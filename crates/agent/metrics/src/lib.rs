@@ -9,6 +9,7 @@ pub mod insights;
 mod kubernetes;
 pub mod prometheus;
 pub mod rates;
+pub mod sent;
 pub mod statsd;
 
 use joiner_agent_base::config::ConfigFile;

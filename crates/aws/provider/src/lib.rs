@@ -12,6 +12,7 @@ mod evidence;
 pub mod infra;
 mod instances;
 mod launch;
+pub mod monitors;
 mod preflight;
 mod queue;
 mod rate_limits;

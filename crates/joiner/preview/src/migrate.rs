@@ -1,13 +1,28 @@
 //! `joiner migrate check`: whether Joiner can take over from Karpenter and the CloudWatch stack.
 
+mod addresses;
+mod alarm_metrics;
+mod alarms;
+mod carried;
+mod chart;
 mod cloudwatch;
+mod cloudwatch_agent;
+mod container;
+mod foreign_values;
 mod hazards;
 mod installation;
 mod kops;
+mod mounted_file;
+mod release;
 mod repack;
+mod stack;
+mod startup_taints;
+mod switch;
+mod telemetry;
 mod unsupported;
 mod values;
 mod version;
+mod xray_daemon;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -18,8 +33,11 @@ use joiner_model::{Catalog, Object, Settings, Timestamp};
 use serde::Serialize;
 use serde_json::Value;
 
+pub use alarms::Monitors;
+pub use chart::overlay;
 pub use cloudwatch::CloudWatchComponent;
 pub use installation::Installation;
+pub use release::{ReleaseName, current_release};
 pub use repack::RepackEstimate;
 
 /// How serious a finding is. The most serious sorts first.
@@ -69,8 +87,11 @@ pub struct MigrationReport {
     pub cloud_watch: Vec<CloudWatchComponent>,
     pub findings: Vec<MigrationFinding>,
     pub repack: Option<RepackEstimate>,
-    /// The values with which to install Joiner's chart.
+    /// The values with which to install Joiner's chart, with any password masked.
     pub values: Value,
+    /// The same values with their passwords, for a file.
+    #[serde(skip)]
+    pub whole_values: Value,
 }
 
 /// The cluster to check, as it was listed or dumped.
@@ -82,14 +103,20 @@ pub struct MigrationInput {
     pub unread: Vec<String>,
     pub settings: Settings,
     pub catalog: Catalog,
+    /// The values that the user will install, if they are not those that the check works out.
+    pub chosen_values: Option<Value>,
+    /// The account's alarms and metric filters, if they were read.
+    pub monitors: Option<Monitors>,
 }
 
 /// Whether the check needs this object's raw JSON.
 pub fn needs_raw_json(object: &Value) -> bool {
     match kind(object) {
         "CustomResourceDefinition" => !version::ours_like(object).is_null(),
-        "Deployment" => installation::is_karpenter(object) || cloudwatch::is_part(object),
-        "DaemonSet" | "ServiceAccount" | "Namespace" => true,
+        "Deployment" | "DaemonSet" | "StatefulSet" | "AmazonCloudWatchAgent" => true,
+        "ConfigMap" | "Service" | "ServiceAccount" | "Namespace" => true,
+        "Secret" => release::is_deployed_release(object),
+        _ if addresses::is_top_workload(object) => true,
         // NodeClaims are many, and for v1 their decoded records are enough.
         "NodeClaim" => object["apiVersion"] != "karpenter.sh/v1",
         "CapacityBuffer" => true,
@@ -104,6 +131,8 @@ pub fn check(cluster: MigrationInput, now: Timestamp) -> MigrationReport {
         unread,
         mut settings,
         catalog,
+        chosen_values,
+        monitors,
     } = cluster;
     // Sorting makes the result independent of the input's order. Of an object that is given twice,
     // the last copy counts.
@@ -143,6 +172,33 @@ pub fn check(cluster: MigrationInput, now: Timestamp) -> MigrationReport {
         ));
     }
     findings.extend(cloudwatch::findings(&components, &index));
+
+    let stored = release::stored_values(&objects);
+    findings.extend((chosen_values.as_ref().or(stored.as_ref())).and_then(foreign_values::finding));
+    let is_installed = release::joiner_workloads(&objects).next().is_some();
+    let installed =
+        is_installed.then(|| stored.unwrap_or_else(|| release::running_values(&objects)));
+    let own = [&chosen_values, &installed].map(|it| it.as_ref().map(chart::ChartValues::new));
+    let option = |flag| karpenter.as_ref().and_then(|it| it.option(flag));
+    let named = own.iter().flatten().find_map(|it| it.cluster_name());
+    let nodes_region = || {
+        let mut nodes = index.nodes();
+        nodes.find_map(|node| node.labels.get("topology.kubernetes.io/region"))
+    };
+    let input = switch::SwitchInput {
+        cluster: stack::Cluster {
+            name: option("cluster-name").or(named).map(str::to_owned),
+            region: (nodes_region().map(ToString::to_string))
+                .or(option("aws-region").map(str::to_owned)),
+        },
+        installed: installed.as_ref(),
+        chosen: chosen_values.as_ref(),
+        monitors: monitors.as_ref(),
+    };
+    let (agent_values, of_stack) = switch::check(&objects, input);
+    findings.extend(of_stack);
+    let mut values = values::values(karpenter.as_ref(), own[1].as_ref(), &objects);
+    carried::add(&mut values, &agent_values);
     findings.sort_by_key(|finding| finding.severity);
     MigrationReport {
         ready: findings
@@ -153,7 +209,8 @@ pub fn check(cluster: MigrationInput, now: Timestamp) -> MigrationReport {
         } else {
             None
         },
-        values: values::values(karpenter.as_ref(), &objects),
+        values: switch::without_secrets(&values),
+        whole_values: values,
         karpenter,
         cloud_watch: components,
         findings,

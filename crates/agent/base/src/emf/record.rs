@@ -260,6 +260,12 @@ impl EmfRecord {
         self.declarations.clear();
     }
 
+    /// Returns the keys of all declared dimension sets.
+    pub(super) fn dimension_keys(&self) -> Vec<String> {
+        let sets = self.declarations.iter().flat_map(|it| &it.sets);
+        sets.flatten().cloned().collect()
+    }
+
     pub fn get_text(&self, key: &str) -> Option<&str> {
         self.fields.get(key)?.as_str()
     }

@@ -7,11 +7,13 @@ use super::{Params, StrictAws};
 use crate::http::send;
 
 impl StrictAws {
-    /// Calls a `service` that speaks JSON: `sqs`, `events` or `kms`.
+    /// Calls a `service` that speaks JSON: `sqs`, `events`, `kms`, `logs` or `monitoring`.
     pub fn ask_json(&self, service: &str, action: &str, body: &Value) -> Value {
         let (prefix, version) = match service {
             "sqs" => ("AmazonSQS", "1.0"),
             "kms" => ("TrentService", "1.1"),
+            "logs" => ("Logs_20140328", "1.1"),
+            "monitoring" => ("GraniteServiceVersion20100801", "1.0"),
             _ => ("AWSEvents", "1.1"),
         };
         // moto checks no signature, but tells the service from its scope.

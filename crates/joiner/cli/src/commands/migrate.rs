@@ -3,20 +3,23 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use joiner_k8s_client::Collection;
 use joiner_model::Timestamp;
 use joiner_preview::migrate::{
-    self, Installation, MigrationFinding, MigrationInput, MigrationReport, RepackEstimate, Severity,
+    self, Installation, MigrationFinding, MigrationInput, MigrationReport, Monitors,
+    RepackEstimate, Severity,
 };
+use serde_json::{Value, json};
 
 use crate::exit::ExitStatus;
 use crate::input::InputArgs;
-use crate::output::OutputArgs;
+use crate::output::{OutputArgs, one_line};
 use crate::units::HOURS_A_MONTH;
 
 const EXAMPLES: &str = "Examples:
   joiner migrate check --values joiner-values.yaml    # the current cluster
+  joiner migrate check --from-account                 # and the account's alarms and metric filters
   joiner migrate check -f dump.yaml -o json           # a dump, as docs/migrate.md describes
 
 Nothing in the cluster is changed. The exit status is 1 if something blocks the switch.";
@@ -25,8 +28,8 @@ Nothing in the cluster is changed. The exit status is 1 if something blocks the 
 #[derive(clap::Subcommand)]
 #[command(after_help = EXAMPLES)]
 pub enum Command {
-    /// Say what is unsupported, what a repack would save, what would clash, and which chart values
-    /// to use
+    /// Say what is unsupported, what a repack would save, what would clash or lose its data, and
+    /// which chart values carry the configuration over
     #[command(after_help = EXAMPLES)]
     Check(CheckArgs),
 }
@@ -37,13 +40,18 @@ pub struct CheckArgs {
     /// Also write the chart values to this file
     #[arg(long, value_name = "FILE")]
     values: Option<PathBuf>,
+    /// Check pods and alarms against these chart values, in place of those that are worked out; may
+    /// be repeated, as with Helm
+    #[arg(long, value_name = "FILE")]
+    with_values: Vec<PathBuf>,
     #[command(flatten)]
     output: OutputArgs,
     #[command(flatten)]
     input: InputArgs,
 }
 
-pub fn run(Command::Check(args): Command) -> Result<ExitStatus> {
+/// Returns the collections that the check reads beside those that every command does.
+fn collections() -> Vec<Collection> {
     let crds = Collection::new(
         "apiextensions.k8s.io",
         "v1",
@@ -55,24 +63,93 @@ pub fn run(Command::Check(args): Command) -> Result<ExitStatus> {
     let ours = joiner_k8s_manifests::crds()
         .into_iter()
         .filter_map(|crd| Some(crds.clone().named(crd["metadata"]["name"].as_str()?)));
-    let accounts = Collection::new("", "v1", "ServiceAccount", "serviceaccounts");
-    let (input, objects) = args.input.load_with_raw(
-        migrate::needs_raw_json,
-        &ours.chain([accounts]).collect::<Vec<_>>(),
-    )?;
+    let others = [
+        Collection::new("", "v1", "ServiceAccount", "serviceaccounts"),
+        Collection::new("", "v1", "Service", "services"),
+        Collection::new("", "v1", "ConfigMap", "configmaps"),
+        Collection::new(
+            "cloudwatch.aws.amazon.com",
+            "v1alpha1",
+            "AmazonCloudWatchAgent",
+            "amazoncloudwatchagents",
+        ),
+    ];
+    ours.chain(others).collect()
+}
+
+/// Reads the files of `--with-values`, each laid over those before it.
+fn read_values(paths: &[PathBuf]) -> Result<Option<Value>> {
+    let mut all = None;
+    for path in paths {
+        let read = || {
+            let text = std::fs::read_to_string(path)?;
+            // A snippet could quote a password.
+            let options = serde_saphyr::options! { with_snippet: false };
+            let values: Value = serde_saphyr::from_str_with_options(&text, options)?;
+            ensure!(values.is_object() || values.is_null(), "it is not a map");
+            anyhow::Ok(values)
+        };
+        let values = read().with_context(|| format!("cannot read {}", path.display()))?;
+        let all = all.get_or_insert_with(|| json!({}));
+        if values.is_object() {
+            migrate::overlay(all, &values);
+        }
+    }
+    Ok(all)
+}
+
+#[cfg(feature = "aws")]
+fn read_monitors(region: &str) -> Result<Monitors> {
+    use joiner_aws_provider::monitors;
+
+    let both =
+        async { tokio::try_join!(monitors::alarms(region), monitors::metric_filters(region)) };
+    let both = tokio::runtime::Runtime::new()?.block_on(both);
+    let (alarms, metric_filters) = both.context(crate::exit::ExternalFailure::AWS)?;
+    Ok(Monitors {
+        alarms,
+        metric_filters,
+    })
+}
+
+#[cfg(not(feature = "aws"))]
+fn read_monitors(_region: &str) -> Result<Monitors> {
+    anyhow::bail!("--from-account needs AWS support, which this build of joiner leaves out")
+}
+
+pub fn run(Command::Check(args): Command) -> Result<ExitStatus> {
+    let chosen_values = read_values(&args.with_values)?;
+    let (input, mut objects) = args
+        .input
+        .load_with_raw(migrate::needs_raw_json, &collections())?;
+    if let Some(release) =
+        migrate::current_release(&objects).filter(|_| args.input.files.is_empty())
+    {
+        // Of all Secrets, only the one with this release's values is read.
+        let labels = format!("owner=helm,status=deployed,name={}", release.name);
+        let secrets = Collection::new("", "v1", "Secret", "secrets")
+            .in_namespace(&release.namespace)
+            .with_labels(&labels);
+        let cluster = &args.input.cluster;
+        cluster.for_each_of(&[secrets], |secret| objects.push(secret))?;
+    }
+    let from_account = args.input.catalog.from_account;
+    let monitors = from_account.then(|| read_monitors(&input.catalog.region));
     let cluster = MigrationInput {
         objects,
         records: input.objects,
         unread: input.errors,
         settings: input.settings,
         catalog: input.catalog,
+        chosen_values,
+        monitors: monitors.transpose()?,
     };
     let report = migrate::check(cluster, Timestamp::now());
-    let values = serde_saphyr::to_string(&report.values)?;
     if let Some(path) = &args.values {
-        std::fs::write(path, &values)
+        std::fs::write(path, serde_saphyr::to_string(&report.whole_values)?)
             .with_context(|| format!("cannot write {}", path.display()))?;
     }
+    let values = serde_saphyr::to_string(&report.values)?;
     args.output.print(&report, || text(&report, &values))?;
     Ok(match report.ready {
         true => ExitStatus::Success,
@@ -121,7 +198,10 @@ fn installation(karpenter: &Installation) -> String {
         ("Lease", lease.as_deref()),
     ];
     facts
-        .map(|(name, value)| format!("{:16}{}", format!("{name}:"), value.unwrap_or("none found")))
+        .map(|(name, value)| {
+            let value = one_line(value.unwrap_or("none found"));
+            format!("{:16}{value}", format!("{name}:"))
+        })
         .join("\n")
 }
 
@@ -133,9 +213,13 @@ fn finding(finding: &MigrationFinding) -> String {
     };
     let steps: String = (1..)
         .zip(&finding.steps)
-        .map(|(number, step)| format!("\n  {number}. {step}"))
+        .map(|(number, step)| format!("\n  {number}. {}", one_line(step)))
         .collect();
-    format!("{word} {}: {}{steps}", finding.id, finding.message)
+    format!(
+        "{word} {}: {}{steps}",
+        finding.id,
+        one_line(&finding.message)
+    )
 }
 
 fn repack(repack: &RepackEstimate) -> String {
@@ -161,8 +245,8 @@ fn repack(repack: &RepackEstimate) -> String {
         text += &format!(
             "\nNodes that must stay: {}. {} stays, as {}.",
             repack.blocked_nodes.len(),
-            first.node,
-            first.reason
+            one_line(&first.node),
+            one_line(&first.reason.to_string())
         );
     }
     text

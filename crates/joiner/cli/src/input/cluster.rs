@@ -32,7 +32,16 @@ impl ClusterArgs {
 
     /// Calls `each` with every object that planning needs, and with the objects of the collections
     /// in `more`.
-    pub fn for_each(&self, more: &[Collection], mut each: impl FnMut(Value)) -> Result<()> {
+    pub fn for_each(&self, more: &[Collection], each: impl FnMut(Value)) -> Result<()> {
+        self.list(true, more, each)
+    }
+
+    /// Calls `each` with the objects of these collections alone.
+    pub fn for_each_of(&self, collections: &[Collection], each: impl FnMut(Value)) -> Result<()> {
+        self.list(false, collections, each)
+    }
+
+    fn list(&self, plans: bool, more: &[Collection], mut each: impl FnMut(Value)) -> Result<()> {
         tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .build()?
@@ -42,12 +51,13 @@ impl ClusterArgs {
                     .connect()
                     .await
                     .context("without -f the cluster is read, but there is none")?;
-                for resource in Resource::all() {
+                for resource in Resource::all().filter(|_| plans) {
                     list(&client, resource, &mut each).await?;
                 }
                 for collection in more {
                     match joiner_k8s_client::list(&client, collection, &mut each).await {
                         Err(error) if error.is_forbidden() => output::warn(error),
+                        Err(error) if error.is_not_served() => {}
                         result => result.context(ExternalFailure::KUBERNETES)?,
                     }
                 }

@@ -1,6 +1,9 @@
 //! `joiner migrate check`, on synthetic clusters as Karpenter and the CloudWatch stack leave them.
 
+#[cfg(feature = "aws")]
+mod alarms;
 mod live;
+mod old_stack;
 
 use joiner_testbed::objects::{list_of, node_class, pool};
 use serde_json::{Value, json};
@@ -59,14 +62,18 @@ fn stack() -> Vec<Value> {
         .as_array_mut()
         .unwrap()
         .push(sidecar);
+    let mut agent = part(
+        "DaemonSet",
+        "cloudwatch-agent",
+        "cloudwatch-agent/cloudwatch-agent",
+        true,
+        json!([]),
+    );
+    let config = r#"{"traces": {"traces_collected": {"application_signals": {}}}}"#;
+    agent["spec"]["template"]["spec"]["containers"][0]["env"] =
+        variables(&[("CW_CONFIG_CONTENT", config)]);
     vec![
-        part(
-            "DaemonSet",
-            "cloudwatch-agent",
-            "cloudwatch-agent/cloudwatch-agent",
-            true,
-            json!([]),
-        ),
+        agent,
         part(
             "DaemonSet",
             "collector",
@@ -493,11 +500,12 @@ fn the_cloudwatch_stack_is_found_with_its_ports() {
         "cloudwatch-operator",
         "no-room-for-agent",
     ];
-    let wanted = ids.map(|id| format!("warning {id}"));
+    let mut wanted = ids.map(|id| format!("warning {id}")).to_vec();
+    wanted.push("note alarms-unchecked".to_owned());
     let report = expect(
         |all| all.extend(stack()),
         0,
-        &wanted.each_ref().map(String::as_str),
+        &Vec::from_iter(wanted.iter().map(String::as_str)),
     );
     let ports: Value = report["cloudWatch"]
         .as_array()

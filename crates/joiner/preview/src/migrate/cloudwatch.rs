@@ -9,6 +9,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::Severity::Warning;
+use super::release::is_joiners;
 use super::{
     MigrationFinding, items, kind, list_first_few, name, namespace_or_default, release, text,
 };
@@ -51,8 +52,8 @@ const KNOWN: [KnownComponent; 6] = [
         id: "cloudwatch-agent",
         sends: &["metrics", "traces"],
         ports: &[2000, 4315, 4316],
-        step: "take Container Insights out of its configuration, then set \
-               containerInsights.enabled; remove it, then set applicationSignals.enabled",
+        step: "remove it, then set containerInsights.enabled for its metrics and \
+               applicationSignals.enabled for its traces",
     },
     KnownComponent {
         images: &["fluent-bit", "fluentbit"],
@@ -104,7 +105,7 @@ pub struct CloudWatchComponent {
 
 /// Recognizes a workload by its images. Only a Deployment's first container counts, because a
 /// sidecar shares neither the node's ports nor its logs.
-fn known(workload: &Value) -> Option<&'static KnownComponent> {
+fn known(workload: &Value) -> Option<(&'static KnownComponent, &Value)> {
     let containers = items(&workload["spec"]["template"]["spec"]["containers"]);
     let looked_at = if kind(workload) == "DaemonSet" {
         containers.len()
@@ -117,30 +118,38 @@ fn known(workload: &Value) -> Option<&'static KnownComponent> {
             .next()?
             .split([':', '@'])
             .next()?;
-        KNOWN
-            .iter()
-            .find(|known| known.images.iter().any(|part| image.contains(part)))
+        let is_it = |known: &&KnownComponent| known.images.iter().any(|part| image.contains(part));
+        Some((KNOWN.iter().find(is_it)?, container))
     })
 }
 
-pub(super) fn is_part(workload: &Value) -> bool {
-    known(workload).is_some()
+/// Returns the id of the program that an object runs, and its container.
+pub(super) fn program(object: &Value) -> Option<(&'static str, &Value)> {
+    let (known, container) = known(object).filter(|_| may_overlap(object))?;
+    Some((known.id, container))
+}
+
+fn may_overlap(object: &Value) -> bool {
+    let runs_known = || known(object).is_some();
+    !is_joiners(object)
+        && match kind(object) {
+            "DaemonSet" => true,
+            "Deployment" | "StatefulSet" => runs_known(),
+            _ => false,
+        }
 }
 
 pub(super) fn find(objects: &[Value]) -> Vec<CloudWatchComponent> {
-    let is_ours = |it: &Value| {
-        it["spec"]["template"]["metadata"]["labels"]["app.kubernetes.io/part-of"] == "joiner"
-    };
     objects
         .iter()
-        .filter(|it| ["DaemonSet", "Deployment"].contains(&kind(it)) && !is_ours(it))
+        .filter(|it| may_overlap(it))
         .filter_map(component)
         .collect()
 }
 
 fn component(workload: &Value) -> Option<CloudWatchComponent> {
     let pod = &workload["spec"]["template"]["spec"];
-    let known = known(workload);
+    let known = known(workload).map(|(known, _)| known);
     let on_host = pod["hostNetwork"] == true;
     let declared = items(&pod["containers"]).flat_map(|container| items(&container["ports"]));
     let declared = declared

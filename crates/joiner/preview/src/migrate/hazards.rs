@@ -10,6 +10,7 @@ use joiner_model::{ConditionType, ImageFamily, Timestamp};
 use serde_json::Value;
 
 use super::Severity::{Blocker, Note, Warning};
+use super::release::{is_joiners, joiner_workloads};
 use super::{Installation, MigrationFinding, list_first_few, name, of_kind, release, text};
 
 pub(super) fn findings(
@@ -81,9 +82,13 @@ pub(super) fn findings(
         "pin the alias to the version in status.amis",
     );
     let own = karpenter.and_then(|karpenter| karpenter.release.as_deref());
+    // Helm must never forget the release that runs Joiner. One that has only the CRDs is no hazard
+    // either, since the chart marks them to be kept.
+    let joiners: Vec<_> = joiner_workloads(objects).filter_map(release).collect();
     let mut owners: Vec<_> = of_kind(objects, "CustomResourceDefinition")
+        .filter(|crd| !is_joiners(crd))
         .filter_map(release)
-        .filter(|it| Some(*it) != own)
+        .filter(|it| Some(*it) != own && !joiners.contains(it))
         .collect();
     owners.sort_unstable();
     owners.dedup();

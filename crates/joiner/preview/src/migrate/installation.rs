@@ -34,10 +34,6 @@ pub struct KarpenterLease {
     pub name: String,
 }
 
-pub(super) fn is_karpenter(deployment: &Value) -> bool {
-    karpenter::controller(&deployment["spec"]["template"]).is_some()
-}
-
 /// Returns every Deployment of Karpenter. Those that are scaled to zero come last.
 pub(super) fn find(objects: &[Value]) -> Vec<Installation> {
     let mut found: Vec<_> = of_kind(objects, "Deployment")

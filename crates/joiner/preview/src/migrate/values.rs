@@ -3,6 +3,7 @@
 use joiner_apimachinery::json;
 use serde_json::{Value, json};
 
+use super::chart::{ChartValues, SIGNALS};
 use super::{Installation, items, kops, name, namespace_or_default, of_kind, release, text};
 
 /// Each of Karpenter's flags, with its key under the chart's `settings`.
@@ -55,22 +56,26 @@ pub(super) fn not_carried(karpenter: &Installation) -> Vec<&str> {
 }
 
 /// Returns the chart values. Logs, metrics and traces start disabled, so that switching the
-/// controller changes nothing else.
-pub(super) fn values(karpenter: Option<&Installation>, objects: &[Value]) -> Value {
-    let off = json!({"enabled": false});
+/// controller changes nothing else. Once Joiner is `installed`, they stay as they are.
+pub(super) fn values(
+    karpenter: Option<&Installation>,
+    installed: Option<&ChartValues>,
+    objects: &[Value],
+) -> Value {
     let has_namespace = objects.iter().any(|object| match super::kind(object) {
         "Namespace" => name(object) == "amazon-cloudwatch",
         _ => namespace_or_default(object) == "amazon-cloudwatch",
     });
-    let mut values = json!({
-        "containerLogs": off,
-        "kubernetesEvents": off,
-        "containerInsights": off,
-        "applicationSignals": off,
-        "webhook": off,
-        "crds": {"observability": false},
-        "agent": {"createNamespace": !has_namespace},
-    });
+    let mut values = match installed {
+        Some(_) => json!({}),
+        None => json!({
+            "crds": {"observability": false},
+            "agent": {"createNamespace": !has_namespace},
+        }),
+    };
+    for part in SIGNALS.into_iter().chain(["webhook"]) {
+        values[part] = json!({"enabled": installed.is_some_and(|it| it.is_on(part))});
+    }
     let Some(karpenter) = karpenter else {
         return values;
     };

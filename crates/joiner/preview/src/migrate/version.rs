@@ -35,6 +35,11 @@ pub(super) fn findings(
             .any(|claim| joiner_engine::disruption::is_adopted(claim));
     let mut findings = Vec::from_iter(match karpenter {
         Some(karpenter) => of_controller(karpenter),
+        None if runs_joiner(objects) => Some(MigrationFinding::new(
+            Note,
+            "karpenter-not-found",
+            "Joiner's controller runs here, and no Karpenter does",
+        )),
         None if is_in_use => Some(
             MigrationFinding::new(
                 Warning,
@@ -71,6 +76,11 @@ pub(super) fn findings(
         ));
     }
     findings
+}
+
+fn runs_joiner(objects: &[Value]) -> bool {
+    super::release::joiner_workloads(objects)
+        .any(|it| super::container::pod_spec(it)["containers"][0]["args"][0] == "controller")
 }
 
 fn of_controller(karpenter: &Installation) -> Option<MigrationFinding> {

@@ -141,7 +141,7 @@ fn a_live_cluster_is_checked_switched_and_switched_back() {
     let own_values = cluster.folder().join("own-values.yaml");
     fs::write(
         &own_values,
-        "controller: {image: {repository: mirror.example/karpenter, tag: 1.8.2}}",
+        "{team: a, controller: {image: {repository: mirror.example/karpenter, tag: 1.8.2}}}",
     )
     .unwrap();
     let files = format!("-f {} -f {}", own_values.display(), values.display());
@@ -183,6 +183,11 @@ fn a_live_cluster_is_checked_switched_and_switched_back() {
     );
     let sets = json!(cluster.list("/apis/apps/v1/daemonsets")).to_string();
     assert!(sets.contains("\"--only=logs\""), "{sets}");
+    let switched = live().json();
+    assert_eq!(old_stack::messages(&switched, "crd-release"), [""; 0]);
+    assert_eq!(switched["values"]["containerLogs"]["enabled"], true);
+    let foreign = old_stack::messages(&switched, "foreign-values");
+    assert!(foreign[0].ends_with(": team"), "{foreign:?}");
     helm(&cluster, "rollback nodes 1");
     assert_eq!(
         (
