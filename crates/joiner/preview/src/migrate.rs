@@ -8,6 +8,7 @@ mod chart;
 mod cloudwatch;
 mod cloudwatch_agent;
 mod container;
+mod fluent_bit;
 mod foreign_values;
 mod hazards;
 mod installation;

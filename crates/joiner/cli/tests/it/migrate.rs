@@ -2,6 +2,7 @@
 
 #[cfg(feature = "aws")]
 mod alarms;
+mod fluent_bit;
 mod live;
 mod old_stack;
 
@@ -72,6 +73,7 @@ fn stack() -> Vec<Value> {
     let config = r#"{"traces": {"traces_collected": {"application_signals": {}}}}"#;
     agent["spec"]["template"]["spec"]["containers"][0]["env"] =
         variables(&[("CW_CONFIG_CONTENT", config)]);
+    let [shipper, its_config] = fluent_bit::fluent_bit("");
     vec![
         agent,
         part(
@@ -81,13 +83,8 @@ fn stack() -> Vec<Value> {
             false,
             json!([{"containerPort": 1, "hostPort": 4317}]),
         ),
-        part(
-            "DaemonSet",
-            "fluent-bit",
-            "aws-observability/aws-for-fluent-bit",
-            true,
-            json!([]),
-        ),
+        shipper,
+        its_config,
         part(
             "DaemonSet",
             "xray",

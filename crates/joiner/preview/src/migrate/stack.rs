@@ -10,8 +10,8 @@ use super::carried::{Carried, NOT_FOUND, add};
 use super::chart::{self, ChartValues};
 use super::container::{ConfigMaps, Container, Variable};
 use super::{
-    MigrationFinding, cloudwatch, cloudwatch_agent, name, namespace_or_default, of_kind, text,
-    xray_daemon,
+    MigrationFinding, cloudwatch, cloudwatch_agent, fluent_bit, name, namespace_or_default,
+    of_kind, text, xray_daemon,
 };
 
 pub(super) const CLOUDWATCH_AGENT: &str = "cloudwatch-agent";
@@ -185,10 +185,11 @@ impl<'a> OldStack<'a> {
     }
 }
 
-fn convert(program: &Program, _cluster: &Cluster) -> Carried {
+fn convert(program: &Program, cluster: &Cluster) -> Carried {
     let container = &program.container;
     match program.id {
         CLOUDWATCH_AGENT => cloudwatch_agent::convert(container),
+        FLUENT_BIT => fluent_bit::convert(container, cluster),
         XRAY_DAEMON => xray_daemon::convert(container),
         _ => not_converted(container),
     }

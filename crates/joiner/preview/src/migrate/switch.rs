@@ -12,7 +12,7 @@ use super::chart::ChartValues;
 use super::container::ConfigMaps;
 use super::stack::{Cluster, OldStack};
 use super::telemetry::Telemetry;
-use super::{MigrationFinding, items, startup_taints, text};
+use super::{MigrationFinding, fluent_bit, items, startup_taints, text};
 
 /// What the comparison takes beside the cluster's objects.
 pub(super) struct SwitchInput<'a> {
@@ -44,8 +44,11 @@ pub(super) fn check(objects: &[Value], input: SwitchInput) -> (Value, Vec<Migrat
 
     let mut findings = stack.carried.findings.clone();
     if input.chosen.is_some() {
-        // The user's own values stand in for a configuration that cannot be read.
-        let unread = findings.iter_mut().filter(|it| it.id == NOT_FOUND);
+        // The user's own values stand in for a configuration that cannot be read, and say on
+        // which nodes the agent runs.
+        let unread = findings
+            .iter_mut()
+            .filter(|it| [NOT_FOUND, fluent_bit::NODES].contains(&it.id));
         unread.for_each(|finding| finding.severity = Warning);
     }
     findings.extend(startup_taints::findings(&stack, objects));
@@ -131,7 +134,26 @@ pub(super) fn without_secrets(values: &Value) -> Value {
         }
     }
 
+    /// Hides what the steps of routes put in records under the name of a secret.
+    fn hide_fields(value: &mut Value) {
+        match value {
+            Value::Object(map) => {
+                for (key, value) in map {
+                    match key.as_str() {
+                        "set" | "add" => hide(value, false),
+                        _ => hide_fields(value),
+                    }
+                }
+            }
+            Value::Array(list) => list.iter_mut().for_each(hide_fields),
+            _ => {}
+        }
+    }
+
     let mut shown = values.clone();
+    if let Some(routes) = shown.pointer_mut("/agent/config/joiner/logs/routes") {
+        hide_fields(routes);
+    }
     if let Some(scraping) = shown.pointer_mut("/agent/prometheus") {
         hide(scraping, false);
     }
