@@ -3700,6 +3700,8 @@ spec:
               value: 10s
             - name: CLUSTER_NAME
               value: CLUSTER_NAME_HERE
+            - name: DISABLE_CLUSTER_STATE_OBSERVABILITY
+              value: "false"
             - name: DISABLE_DRY_RUN
               value: "false"
             - name: EKS_CONTROL_PLANE

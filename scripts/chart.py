@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -57,7 +58,7 @@ REFINED: dict[str, Schema] = {
     ".image.registry": {"type": "string", "pattern": r"^[^\s/]+(/[^\s/]+)*/?$"},
     ".digest": {"type": ["string", "null"], "pattern": r"^(sha256:[0-9a-f]{64})?$"},
     ".imagePullPolicy": {"enum": ["Always", "IfNotPresent", "Never"]},
-    ".logLevel": {"enum": ["debug", "info", "warn", "error"]},
+    ".logLevel": {"enum": ["debug", "info", "warn", "error", ""]},
     ".preferencePolicy": {"enum": ["Respect", "Ignore"]},
     ".minValuesPolicy": {"enum": ["Strict", "BestEffort"]},
     ".vmMemoryOverheadPercent": {
@@ -77,14 +78,15 @@ REFINED: dict[str, Schema] = {
     **dict.fromkeys((".agent.config", ".agent.prometheus.config"), {"type": ["object", "string", "null"]}),
     ".memoryMiB": {"type": "integer", "minimum": 48, "maximum": 65535},
     ".timeoutSeconds": {"type": "integer", "minimum": 1, "maximum": 30},
-    ".podDisruptionBudget.maxUnavailable": {"type": ["integer", "string"], "minimum": 0, "pattern": "^[0-9]+%$"},
+    ".podDisruptionBudget.maxUnavailable": {"type": ["integer", "string"], "minimum": 0, "pattern": "^[0-9]+%?$"},
     ".sampleLimit": {"type": ["integer", "null"], "minimum": 0},
     ".terminationGracePeriodSeconds": {"type": ["integer", "null"], "minimum": 0},
     ".autoInstrumentationImage": {
         "type": "object",
         "propertyNames": {"enum": ["java", "python", "nodejs", "dotnet"]},
-        "additionalProperties": {"type": "object", "required": ["tag"]},
+        "additionalProperties": {"type": "object"},
     },
+    ".image.tag": {"type": ["string", "number", "null"]},
     ".initContainers": LIST_OR_EMPTY_MAP,
     ".env": VARIABLES,
     **dict.fromkeys((".port", "Port"), PORT),
@@ -96,6 +98,31 @@ REFINED: dict[str, Schema] = {
 }
 # The observability chart has many more keys under these, none of which applies.
 OPEN = (".dcgmExporter", ".neuronMonitor")
+# Teams share one file between charts, so these take any key. templates/misspelt-values.yaml refuses a misspelt one.
+SHARED = ("", ".settings", ".settings.featureGates")
+# Karpenter's chart prints these as they are, so its users may have quoted them.
+QUOTABLE = (
+    ".replicas",
+    ".revisionHistoryLimit",
+    ".terminationGracePeriodSeconds",
+    ".controller.metrics.port",
+    ".controller.healthProbe.port",
+)
+# Helm gives `global` to every subchart, and `enabled` is the usual condition of one.
+IGNORED = ("global", "enabled", *(CHART / "files/ignored-values.txt").read_text().split())
+
+
+def widened(path: str, schema: Schema) -> Schema:
+    """The schema of one value, with the other forms that Karpenter's chart takes for it."""
+    if path in QUOTABLE:
+        kinds = schema["type"] if isinstance(schema["type"], list) else [schema["type"]]
+        return {**schema, "type": [*kinds, "string"], "pattern": "^[0-9]+$"}
+    # An empty setting is left out, so the program's default holds.
+    if path.rpartition(".")[0] == ".settings" and "enum" in schema:
+        return {**schema, "enum": [*schema["enum"], ""]}
+    if path.rpartition(".")[0] == ".settings" and "pattern" in schema:
+        return {**schema, "pattern": f"^$|{schema['pattern']}"}
+    return schema
 
 
 def infer(path: str, default: object) -> Schema:
@@ -104,8 +131,8 @@ def infer(path: str, default: object) -> Schema:
         if path.endswith(ending):
             return schema
     if isinstance(default, dict) and default:
-        properties = {key: infer(f"{path}.{key}", value) for key, value in default.items()}
-        return {"type": "object", "additionalProperties": path in OPEN, "properties": properties}
+        properties = {key: widened(f"{path}.{key}", infer(f"{path}.{key}", it)) for key, it in default.items()}
+        return {"type": "object", "additionalProperties": path in OPEN + SHARED, "properties": properties}
     if isinstance(default, bool):
         # Karpenter's chart passes these on as text, so its users may have quoted them.
         return SWITCH if path.startswith(".settings.") else {"type": "boolean"}
@@ -132,14 +159,33 @@ def default_values() -> Any:
 
 def values_schema() -> str:
     schema = {"$schema": "http://json-schema.org/draft-07/schema#", **infer("", default_values())}
-    # Helm gives `global` to every subchart, and `enabled` is the usual condition of one.
-    for path in ("global", "enabled", *(CHART / "files/ignored-values.txt").read_text().split()):
+    for path in IGNORED:
         *parents, key = path.split(".")
         parent = schema
         for name in parents:
             parent = parent["properties"][name]
         parent["properties"][key] = {"description": "Accepted, and has no effect."}
     return json.dumps(schema, indent=2) + "\n"
+
+
+def known_values() -> str:
+    """The schema's keys under each shared parent. Helm lets no template read the schema itself."""
+    defaults = default_values()
+    known = {}
+    for parent in (path.lstrip(".") for path in SHARED):
+        own = defaults
+        for name in filter(None, parent.split(".")):
+            own = own[name]
+        ignored = [key for above, _, key in (path.rpartition(".") for path in IGNORED) if above == parent]
+        known[parent] = {"own": sorted(own), "ignored": sorted(ignored)}
+    return json.dumps(known, indent=2) + "\n"
+
+
+def instrumentation_tags(joiner: str) -> str:
+    """The tags of the webhook's default images, for values that name only a mirror of them."""
+    usage = subprocess.run([joiner, "webhook", "-h"], check=True, stdout=subprocess.PIPE, text=True).stdout
+    tags = re.findall(r"--auto-instrumentation-(\w+)-image.*?\[default:\s+\S+:(\S+)\]", usage, re.DOTALL)
+    return json.dumps(dict(tags), indent=2) + "\n"
 
 
 def manifest(*arguments: str) -> str:
@@ -166,6 +212,8 @@ def main() -> int:
     makers: dict[Path, Callable[[], str]] = {
         CHART / "files/crds/nodes.yaml": lambda: crds(args.joiner, "nodes"),
         CHART / "files/crds/observability.yaml": lambda: crds(args.joiner, "observability"),
+        CHART / "files/instrumentation-tags.json": lambda: instrumentation_tags(args.joiner),
+        CHART / "files/known-values.json": known_values,
         CHART / "values.schema.json": values_schema,
         ROOT / "deploy/joiner.yaml": lambda: manifest(*placeholders),
     }

@@ -20,6 +20,8 @@ additionalAnnotations: {}
 clusterName: ""
 # Empty: the AWS SDK finds the controller's region, and the agents take their Node's.
 region: ""
+# For the agents' calls to AWS.
+useDualstackEndpoint: false
 
 crds:
   enabled: true
@@ -52,6 +54,8 @@ settings:
   ignoreDRARequests: true
   enableZonalShift: false
   disableDryRun: false
+  # Leaves out karpenter_pods_state, which has a series for each pod.
+  disableClusterStateObservability: false
   amiRefreshInterval: 1m
   subnetRefreshInterval: 1m
   featureGates:

@@ -78,7 +78,7 @@ apiVersion: policy/v1
 kind: PodDisruptionBudget
 {{ include "joiner.metadata" . }}
 spec:
-  maxUnavailable: {{ toJson .maxUnavailable }}
+  maxUnavailable: {{ .maxUnavailable }}
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels:

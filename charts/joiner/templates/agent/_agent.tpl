@@ -3,6 +3,9 @@
 {{- $config := .Values.agent.config }}
 {{- if or (empty $config) (eq (toString $config) "default") }}
 {{- $config = .Values.agent.defaultConfig }}
+{{- else if eq (toString $config) "default:otel" }}
+{{- $otlp := dict "grpc_endpoint" "0.0.0.0:4317" "http_endpoint" "0.0.0.0:4318" }}
+{{- $config = merge (dict "traces" (dict "traces_collected" (dict "otlp" $otlp))) (deepCopy .Values.agent.defaultConfig) }}
 {{- else if kindIs "string" $config }}
 {{- $config = fromJson $config }}
 {{- with $config.Error }}{{ fail (print "agent.config is not a JSON object: " .) }}{{ end }}
@@ -98,6 +101,7 @@ spec:
 
 {{- define "joiner.agent.env" -}}
 {{- $own := dict "CLUSTER_NAME" (include "joiner.clusterName" .) "AWS_REGION" .Values.region }}
+{{- if .Values.useDualstackEndpoint }}{{ $_ := set $own "AWS_USE_DUALSTACK_ENDPOINT" "true" }}{{ end }}
 {{- range $name, $path := dict "K8S_NODE_NAME" "spec.nodeName" "HOST_IP" "status.hostIP" "HOSTNAME" "metadata.name" "HOST_NAME" "spec.nodeName" "K8S_NAMESPACE" "metadata.namespace" }}
 {{- $_ := set $own $name (dict "fieldRef" (dict "fieldPath" $path)) }}
 {{- end }}

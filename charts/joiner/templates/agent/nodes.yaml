@@ -15,7 +15,7 @@ spec:
     {{- include "joiner.agent.pod" (list $ $os) | nindent 4 }}
       {{- include "joiner.present" (pick $agent "affinity" "tolerations") | indent 6 }}
       nodeSelector:
-        {{- merge (dict "kubernetes.io/os" $os) $agent.nodeSelector | toYaml | nindent 8 }}
+        {{- merge (dict "kubernetes.io/os" $os) ($agent.nodeSelector | default dict) | toYaml | nindent 8 }}
       os: {name: {{ $os }}}
       {{- include (printf "joiner.agent.%sPod" $os) $ | nindent 6 }}
           imagePullPolicy: {{ $.Values.imagePullPolicy }}

@@ -17,7 +17,11 @@ namespace: {{ $given.LEADER_ELECTION_NAMESPACE | default .Values.leaderElection.
 {{- $settings := .Values.settings }}
 {{- $lease := include "joiner.controller.lease" . | fromYaml }}
 {{- $gates := list }}
-{{- range $gate, $on := omit $settings.featureGates "drift" }}{{ $gates = append $gates (printf "%s=%v" (title $gate) $on) }}{{ end }}
+{{- range $gate := (get (.Files.Get "files/known-values.json" | fromJson) "settings.featureGates").own }}
+{{- if hasKey ($settings.featureGates | default dict) $gate }}
+{{- $gates = append $gates (printf "%s=%v" (title $gate) (get $settings.featureGates $gate)) }}
+{{- end }}
+{{- end }}
 {{- $own := dict
   "CLUSTER_NAME" (include "joiner.clusterName" .)
   "INTERRUPTION_QUEUE" (tpl ($settings.interruptionQueue | default "") .)
@@ -35,6 +39,7 @@ namespace: {{ $given.LEADER_ELECTION_NAMESPACE | default .Values.leaderElection.
   "IGNORE_DRA_REQUESTS" $settings.ignoreDRARequests
   "ENABLE_ZONAL_SHIFT" $settings.enableZonalShift
   "DISABLE_DRY_RUN" $settings.disableDryRun
+  "DISABLE_CLUSTER_STATE_OBSERVABILITY" $settings.disableClusterStateObservability
   "AMI_REFRESH_INTERVAL" $settings.amiRefreshInterval
   "SUBNET_REFRESH_INTERVAL" $settings.subnetRefreshInterval
   "FEATURE_GATES" (join "," $gates)

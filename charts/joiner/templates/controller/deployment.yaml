@@ -21,7 +21,8 @@ spec:
       serviceAccountName: {{ include "joiner.controller.account" . | quote }}
       {{- /* A Service called "metrics" would set METRICS_PORT. */}}
       enableServiceLinks: false
-      {{- $pod := pick $values "imagePullSecrets" "priorityClassName" "terminationGracePeriodSeconds" "schedulerName" "hostNetwork" "dnsPolicy" "dnsConfig" "initContainers" "nodeSelector" "tolerations" }}
+      {{- $pod := pick $values "imagePullSecrets" "priorityClassName" "schedulerName" "hostNetwork" "dnsPolicy" "dnsConfig" "initContainers" "nodeSelector" "tolerations" }}
+      {{- $_ := set $pod "terminationGracePeriodSeconds" (int $values.terminationGracePeriodSeconds) }}
       {{- include "joiner.present" (merge $pod (dict "securityContext" $values.podSecurityContext "volumes" $values.extraVolumes)) | indent 6 }}
       {{- include "joiner.controller.placement" . | indent 6 }}
       containers:

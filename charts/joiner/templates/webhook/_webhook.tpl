@@ -9,7 +9,7 @@
 - --metrics-port={{ $webhook.metrics.port }}
 - --health-probe-port={{ $webhook.healthProbe.port }}
 - --agent-namespace={{ .Values.agent.namespace }}
-- --log-level={{ .Values.logLevel }}
+- --log-level={{ .Values.logLevel | default "info" }}
 - --certificate-lifetime={{ $webhook.certificateLifetime }}
 {{- if $webhook.certManager.enabled }}
 - --tls-dir=/etc/joiner/tls
@@ -28,7 +28,8 @@
 {{- range $language, $image := $manager.autoInstrumentationImage }}
 {{- $repository := $image.repository | default (print "adot-autoinstrumentation-" (trimSuffix "js" $language)) }}
 {{- $domain := $image.repositoryDomain | default "public.ecr.aws/aws-observability" }}
-- {{ printf "--auto-instrumentation-%s-image=%s/%s:%s" $language $domain $repository $image.tag | quote }}
+{{- $tag := $image.tag | default (get ($.Files.Get "files/instrumentation-tags.json" | fromJson) $language) }}
+- {{ printf "--auto-instrumentation-%s-image=%s/%s:%v" $language $domain $repository $tag | quote }}
 {{- end }}
 {{- with $webhook.extraArgs }}
 {{ toYaml . }}

@@ -7,6 +7,7 @@ mod install;
 mod kops;
 mod ownership;
 mod render;
+mod values;
 
 use std::path::Path;
 use std::process::Command;
