@@ -75,7 +75,7 @@ REFINED: dict[str, Schema] = {
     ".clusterDomain": {"type": "string", "minLength": 1},
     ".leaderElection.name": {"type": "string", "minLength": 1},
     ".bindAddress": {"type": "string", "minLength": 1},
-    **dict.fromkeys((".agent.config", ".agent.prometheus.config"), {"type": ["object", "string", "null"]}),
+    **{key: {"type": ["object", "string", "null"]} for key in (".agent.config", ".agent.prometheus.config")},
     ".memoryMiB": {"type": "integer", "minimum": 48, "maximum": 65535},
     ".timeoutSeconds": {"type": "integer", "minimum": 1, "maximum": 30},
     ".podDisruptionBudget.maxUnavailable": {"type": ["integer", "string"], "minimum": 0, "pattern": "^[0-9]+%?$"},
