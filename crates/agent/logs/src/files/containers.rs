@@ -4,6 +4,7 @@
 mod log;
 pub(crate) mod name;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant, SystemTime};
@@ -60,6 +61,8 @@ pub struct ContainerDiscovery {
     pool: FilePool,
     /// When the folder was last listed, and its modification time then.
     listed: Option<(Instant, Option<SystemTime>)>,
+    /// The keys of the last run's checkpoints, by the name of a file that has no source yet.
+    stored: BTreeMap<String, Vec<String>>,
 }
 
 impl ContainerDiscovery {
@@ -79,10 +82,11 @@ impl ContainerDiscovery {
             folder,
             pool,
             listed: None,
+            stored: BTreeMap::new(),
         }
     }
 
-    fn add(&self, file: &str, sources: &mut Sources, context: &SourceContext) {
+    fn add(&mut self, file: &str, sources: &mut Sources, context: &SourceContext) {
         let ContainerInputs { host, settings, .. } = &*self.shared;
         let log = format!("{KEY_PREFIX}{file}");
         let name = LogFileName::parse(file);
@@ -120,14 +124,14 @@ impl ContainerDiscovery {
             }
         };
         let gone = link.symlink_metadata().is_err();
-        let checkpoints = &mut sources.checkpoints;
-        let is_stored = |reader: &Reader| checkpoints.keys().any(|key| key == reader.key);
+        let stored = self.stored.remove(file).unwrap_or_default();
+        let is_stored = |reader: &Reader| stored.contains(&reader.key);
         let is_decided = |route: &Arc<Route>| container.is_on(route).is_some();
         // A route that has read a deleted container to its end has removed its checkpoint.
         if gone && readers.iter().any(is_stored) && settings.routes.iter().all(is_decided) {
             readers.retain(is_stored);
         }
-        hand_over(checkpoints, &log, &readers, &target);
+        hand_over(&mut sources.checkpoints, stored, &readers, &target);
         for reader in readers {
             let position: FilePosition = sources.checkpoints.get(&reader.key).unwrap_or_default();
             // If the link has gone with its pod, only the checkpoint still knows where the files
@@ -203,10 +207,9 @@ struct Reader {
 
 /// Gives a route that is new to a log the position of another, so that a change of routes repeats
 /// nothing. A route that has lost the log comes first, as the one that it replaces.
-fn hand_over(checkpoints: &mut Checkpoints, log: &str, readers: &[Reader], path: &Path) {
-    let keys = checkpoints.keys().filter(|key| log_of_key(key) == log);
-    let (current, former): (Vec<_>, Vec<_>) = keys
-        .map(String::from)
+fn hand_over(checkpoints: &mut Checkpoints, stored: Vec<String>, readers: &[Reader], path: &Path) {
+    let (current, former): (Vec<_>, Vec<_>) = stored
+        .into_iter()
         .partition(|key| readers.iter().any(|reader| reader.key == *key));
     let inherited = (former.iter().chain(&current)).find_map(|key| checkpoints.get::<Value>(key));
     // The start is stored too, or a route that is refused from the first would later inherit the
@@ -254,13 +257,13 @@ impl Discovery for ContainerDiscovery {
         };
         context.status.resolve_problem("containers");
         if self.listed.replace((context.now, modified)).is_none() {
-            files.extend(
-                sources
-                    .checkpoints
-                    .keys()
-                    .filter_map(|key| log_of_key(key).strip_prefix(KEY_PREFIX))
-                    .map(String::from),
-            );
+            for key in sources.checkpoints.keys() {
+                if let Some(file) = log_of_key(key).strip_prefix(KEY_PREFIX) {
+                    let keys = self.stored.entry(file.to_owned()).or_default();
+                    keys.push(key.to_owned());
+                }
+            }
+            files.extend(self.stored.keys().cloned());
         }
         files
             .iter()

@@ -19,15 +19,14 @@ use super::value::{Fields, Value, unescaped};
 const LONGEST_TURN: Duration = Duration::from_millis(50);
 
 /// Ends the turn of a source whose regular expressions are slow.
-pub struct TurnTimer(Instant);
+/// It runs from the first record, so that a log that is slow to open still gets a whole turn.
+#[derive(Default)]
+pub struct TurnTimer(Option<Instant>);
 
 impl TurnTimer {
-    pub fn start() -> Self {
-        Self(Instant::now() + LONGEST_TURN)
-    }
-
-    pub fn check(&self, batcher: &mut Batcher) {
-        if Instant::now() >= self.0 {
+    pub fn check(&mut self, batcher: &mut Batcher) {
+        let now = Instant::now();
+        if now - *self.0.get_or_insert(now) >= LONGEST_TURN {
             batcher.end_turn();
         }
     }
@@ -54,7 +53,7 @@ impl<'w> RouteWriter<'w> {
             destination: destination::of_origin(route, &origin),
             origin,
             by_record: destination::varies(route).then_some(destinations),
-            timer: TurnTimer::start(),
+            timer: TurnTimer::default(),
             arena: Bump::new(),
             names: String::new(),
             message: Escaped::default(),
@@ -140,4 +139,20 @@ fn longest_text<'a>(fields: &Fields<'a>, arena: &'a Bump) -> Option<(usize, &'a 
     values
         .filter_map(|(index, (_, value))| Some((index, value.text(arena)?)))
         .max_by_key(|(_, text)| text.len())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_turn_ends_once_its_records_have_taken_too_long() {
+        let mut batcher = Batcher::new(0);
+        let mut timer = TurnTimer::default();
+        timer.check(&mut batcher);
+        assert!(!batcher.is_full());
+        std::thread::sleep(LONGEST_TURN);
+        timer.check(&mut batcher);
+        assert!(batcher.is_full());
+    }
 }

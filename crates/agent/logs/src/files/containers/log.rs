@@ -137,7 +137,7 @@ impl Container {
             destination = destination.with_entity(entity);
         }
         let writer = RecordWriter::new(destination, suffix, settings.parse_json);
-        Output::Default(Box::new(writer), diverted, TurnTimer::start())
+        Output::Default(Box::new(writer), diverted, TurnTimer::default())
     }
 
     fn origin(&self, route: &Route, pod: Option<&Arc<LocalPod>>) -> Origin {
