@@ -274,11 +274,14 @@ impl Sim {
             .claim_of(node)
             .filter(|claim| claim.deleted.is_none())?;
         let pool = self.cluster.pool(claim.pool()?)?.clone();
-        let peers = || {
-            self.cluster.claims().filter(|it| {
-                it.pool() == claim.pool() && it.status.conditions.is_true("Initialized")
-            })
+        // As in Karpenter, the Node's label decides. The NodeClaim's condition is written after it.
+        let is_initialized = |peer: &NodeClaim| {
+            let node = (peer.status.node_name.as_ref()).and_then(|name| self.cluster.node(name));
+            peer.status.conditions.is_true("Initialized")
+                || node.is_some_and(|node| node.labels.contains_key(keys::INITIALIZED))
         };
+        let peers =
+            || (self.cluster.claims()).filter(|it| it.pool() == claim.pool() && is_initialized(it));
         let out = peers()
             .filter(|it| it.name == claim.name || self.is_out_of_service(it))
             .count() as u32;
@@ -306,15 +309,18 @@ impl Sim {
             return false;
         };
         let is_known = |since: Timestamp| later(since, NOTICE_DELAY) <= self.now;
-        let tainted = has_disrupted_taint(node) && self.audit.tainted.contains_key(&claim.name);
+        // The taint of an interruption can overtake one that was decided on before it.
+        let machine = self.machine_of(node);
+        let is_interrupted = machine.is_some_and(|it| self.audit.is_interrupted(&it.instance.id));
+        let tainted = has_disrupted_taint(node)
+            && (self.audit.tainted.get(&claim.name))
+                .is_some_and(|it| !is_interrupted || is_known(it.time));
         let unready = node
             .conditions
             .get("Ready")
             .is_some_and(|it| it.status != Some(true) && is_known(it.since));
         (unready || tainted || claim.deleted.is_some_and(is_known))
-            && self
-                .machine_of(node)
-                .is_some_and(|machine| machine.stage != BootStage::Off)
+            && machine.is_some_and(|machine| machine.stage != BootStage::Off)
     }
 
     pub(super) fn audit_change(&mut self, change: &WatchEvent) {

@@ -150,7 +150,12 @@ impl Sim {
             (old, new) => {
                 let [old, new] = [old, new].map(|object| object.as_ref().and_then(as_pod));
                 if old.or(new).is_some_and(|pod| pod.is_daemon()) {
-                    let stuck = new.filter(|pod| pod.unschedulable && pod.node_name.is_none());
+                    // A DaemonSet below the priority cutoff is there to be preempted.
+                    let stuck = new.filter(|pod| {
+                        pod.unschedulable
+                            && pod.node_name.is_none()
+                            && !self.config.settings.is_below_cutoff(&pod.spec)
+                    });
                     match stuck.and_then(|pod| crate::workloads::daemon_target(pod)) {
                         Some(node) => audit.stuck_daemons.insert(change.key.clone(), node.clone()),
                         None => audit.stuck_daemons.remove(&change.key),
