@@ -92,3 +92,29 @@ fn a_pod_on_a_draining_node_keeps_its_zone_while_a_pod_with_affinity_to_it_is_pe
         }
     }
 }
+
+/// kube-scheduler may bind a pod until it sees the taint, and that pod's watch event takes time too.
+#[test]
+fn the_shortest_drain_runs_from_when_the_taint_is_stored() {
+    let mut sim = Sim::selling(&["c6a"], 1);
+    sim.apply(pool("default").never_consolidate());
+    let name = sim.add_node("default", "c6a.large", ZONES[0]);
+    sim.run_for(mins(1));
+    let node = sim.cluster().node(&name).unwrap();
+    let claim = ObjectKey::claim(&sim.cluster().claim_of(node).unwrap().name);
+    let mut first_try = None;
+    sim.intercept_api(move |now, call| match call {
+        ApiCall::Patch { key, .. } if key.kind == Kind::Node => {
+            let is_down = now.duration_since(*first_try.get_or_insert(now)) < secs(10);
+            is_down.then(|| Err(ApiError::Failed("timeout".into())))
+        }
+        _ => None,
+    });
+    sim.delete(&claim);
+    sim.expect(mins(1), |sim| {
+        !sim.cluster().node(&name).unwrap().taints.is_empty()
+    });
+    sim.run_for(secs(4));
+    assert!(!sim.is_silent(&name), "{}", sim.story());
+    sim.expect(mins(2), |sim| sim.cluster().node(&name).is_none());
+}

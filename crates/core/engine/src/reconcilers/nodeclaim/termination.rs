@@ -222,8 +222,10 @@ fn drain_and_detach(cx: &mut Context, claim: &NodeClaim, node: &Node) -> bool {
     if node.finalizer {
         cx.cache.delete(key.clone(), Priority::Normal);
     }
-    let earliest_end = later(claim.deleted.unwrap_or(cx.now), MIN_DRAIN_TIME)
-        .min(deadline.unwrap_or(Timestamp::MAX));
+    // The Node's deletion is stored after its taint, however long that write takes.
+    let tainted = claim.deleted.max(node.deleted);
+    let earliest_end =
+        later(tainted.unwrap_or(cx.now), MIN_DRAIN_TIME).min(deadline.unwrap_or(Timestamp::MAX));
     if !claim.status.conditions.is_true(Drained) {
         if !(cx.drain(&node.name, deadline) && cx.timers.is_due(&key, earliest_end)) {
             cx.cache
