@@ -293,7 +293,9 @@ impl PodBinder {
                 || !is_fully_known(&cx.cache, node)
                 || left_to_scheduler().next().is_some();
             let awaits_replacements = promised().any(|pod| pod.node_name.is_some());
-            let until = if (landing.blocked && more_to_come)
+            let until = if cx.cache.awaits_preemptor(&landing.id) {
+                cx.now
+            } else if (landing.blocked && more_to_come)
                 || (awaits_replacements && !scheduler_needed)
                 || (more_to_bind && must_share_a_node(left_to_scheduler()))
             {

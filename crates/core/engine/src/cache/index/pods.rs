@@ -20,6 +20,8 @@ pub(super) struct PodIndex {
     /// These pods need a plan. The module `waiting` decides which they are.
     pub waiting: SortedPods,
     wide_anti_affinity_count: usize,
+    /// The number of pods of each priority that hold room on a node.
+    priorities: BTreeMap<i32, usize>,
 }
 
 /// Returns whether the pod's anti-affinity keeps other pods out of more than its own node.
@@ -28,6 +30,10 @@ pub(super) fn has_wide_anti_affinity(pod: &Pod) -> bool {
         .anti_affinity
         .iter()
         .any(|term| term.topology_key != keys::HOSTNAME)
+}
+
+fn holds_room(pod: &Pod) -> bool {
+    pod.node_name.is_some() && !pod.is_finished()
 }
 
 impl PodIndex {
@@ -52,11 +58,20 @@ impl PodIndex {
         self.wide_anti_affinity_count > 0
     }
 
+    /// Returns the lowest priority of a pod that holds room on a node.
+    pub fn lowest_priority(&self) -> Option<i32> {
+        self.priorities.keys().next().copied()
+    }
+
     /// Stores a pod, and returns its previous version.
     pub fn insert(&mut self, id: &PodId, pod: &Arc<Pod>) -> Option<Arc<Pod>> {
         let old = self.by_id.insert(id.clone(), pod.clone());
         self.wide_anti_affinity_count += usize::from(has_wide_anti_affinity(pod));
+        if holds_room(pod) {
+            *self.priorities.entry(pod.spec.priority).or_default() += 1;
+        }
         if let Some(old) = &old {
+            self.uncount_priority(old);
             self.wide_anti_affinity_count -= usize::from(has_wide_anti_affinity(old));
             if old.node_name != pod.node_name {
                 self.remove_from_node(id, old);
@@ -73,9 +88,21 @@ impl PodIndex {
     pub fn remove(&mut self, id: &str) -> Option<(PodId, Arc<Pod>)> {
         let (id, pod) = self.by_id.remove_entry(id)?;
         self.wide_anti_affinity_count -= usize::from(has_wide_anti_affinity(&pod));
+        self.uncount_priority(&pod);
         self.remove_from_node(&id, &pod);
         self.waiting.remove(&id);
         Some((id, pod))
+    }
+
+    fn uncount_priority(&mut self, pod: &Pod) {
+        if holds_room(pod)
+            && let Some(count) = self.priorities.get_mut(&pod.spec.priority)
+        {
+            *count -= 1;
+            if *count == 0 {
+                self.priorities.remove(&pod.spec.priority);
+            }
+        }
     }
 
     fn remove_from_node(&mut self, id: &PodId, pod: &Pod) {

@@ -79,6 +79,14 @@ impl Index {
         self.pods.waiting.values()
     }
 
+    /// Returns whether a pod that is to move to this node could preempt another. Its successor would
+    /// do that at once if it found the node closed, long before Joiner could bind it.
+    pub(crate) fn awaits_preemptor(&self, id: &StateNodeId) -> bool {
+        let lowest = self.pods.lowest_priority().unwrap_or(i32::MAX);
+        self.nominated_pods(id)
+            .any(|pod| pod.node_name.is_some() && !pod.never_preempts && pod.spec.priority > lowest)
+    }
+
     pub fn node(&self, name: &str) -> Option<&Arc<Node>> {
         self.nodes.node_entry(name).map(|entry| &entry.node)
     }

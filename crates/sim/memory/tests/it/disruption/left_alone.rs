@@ -115,3 +115,20 @@ fn a_node_of_an_argo_rollout_is_left_alone_while_two_revisions_have_replicas() {
         [rollout, None, None]
     );
 }
+
+/// The pod of `batch` is on another pool's node, where preempting it would make room for `web`.
+#[test]
+fn a_moved_pod_finds_its_new_node_open_and_preempts_nothing() {
+    let mut sim = Sim::selling(&["c6a"], 1);
+    sim.apply(pool("default"));
+    sim.apply(pool("other").never_consolidate());
+    let large = sim.add_node("default", "c6a.4xlarge", ZONES[0]);
+    let small = sim.add_node("other", "c6a.large", ZONES[0]);
+    sim.place(deployment("web", 1).cpu("1").priority(1000), &[&large]);
+    sim.place(deployment("batch", 1).cpu("1500m"), &[&small]);
+    let batch = sim.pods_of("batch")[0].id();
+    sim.settle();
+    assert!(!sim.node_names().contains(&large), "{}", sim.describe());
+    assert_eq!(sim.pods_of("batch")[0].id(), batch, "{}", sim.story());
+    assert_eq!(sim.cloud.launches(), 1);
+}

@@ -4,14 +4,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use joiner_model::{ConditionType, DisruptionReason, Pod};
+use joiner_model::{ConditionType, DisruptionReason, Node, ObjectKey, Pod};
 use joiner_planner::consolidate::needs_room;
 
 use super::super::blockers::ignores_pod_blockers;
 use super::super::evaluator::Evaluator;
 use super::{AbortReason, Execution, is_booting};
 use crate::buffer_pods::is_buffer_pod;
-use crate::cache::{Index, awaits_taint, is_ready};
+use crate::cache::{Cache, Index, StateNodeId, awaits_taint, is_landing, is_ready};
 use crate::context::Context;
 use crate::solve::disruption::keep_pods;
 
@@ -43,7 +43,8 @@ impl Execution {
             .map(|fault| format!("its plan no longer holds: {fault}"))
     }
 
-    pub fn are_replacements_ready(&self, index: &Index) -> Result<bool, AbortReason> {
+    pub fn are_replacements_ready(&self, cache: &Cache) -> Result<bool, AbortReason> {
+        let index: &Index = cache;
         let mut awaited = self.replacements.iter().chain(&self.unproven);
         awaited.try_fold(true, |ready, name| {
             let claim = index.claim(name);
@@ -56,11 +57,16 @@ impl Execution {
                     verdict.message
                 )));
             }
+            let is_usable = |node: &Arc<Node>| {
+                let is_open = !is_landing(node) && cache.is_stored(&ObjectKey::node(&node.name));
+                is_ready(node)
+                    && (is_open || !index.awaits_preemptor(&StateNodeId::Claim(name.clone())))
+            };
             match claim.filter(|claim| claim.deleted.is_none()) {
                 Some(claim) => Ok(ready
                     && !awaits_taint(claim)
                     && !is_booting(claim)
-                    && index.node_of(claim).is_some_and(|node| is_ready(node))),
+                    && index.node_of(claim).is_some_and(is_usable)),
                 None => Err(AbortReason::Failed(format!(
                     "its replacement {name} did not come up"
                 ))),
