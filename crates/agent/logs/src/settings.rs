@@ -110,6 +110,7 @@ impl LogSettings {
         };
         let common = GroupSettings {
             retention_days: own.retention_in_days.and_then(|retention| retention.0),
+            initial_retention_days: None,
             class: own.log_group_class.map(|class| class.name().to_owned()),
             kms_key_id: non_empty(&own.kms_key_id),
         };

@@ -8,7 +8,7 @@ use crate::accessor::{self, top};
 use crate::branch::Branch;
 use crate::document::{Property, Section, pod_name_warning};
 use crate::filters::MATCH;
-use crate::finding::{Result, Severity};
+use crate::finding::Result;
 use crate::flow::Context;
 
 const SHARED_KEYS: &str = "region endpoint log_group_name log_stream_name log_stream_prefix \
@@ -40,7 +40,8 @@ pub(crate) fn route_keys(
     branch: &mut Branch,
     context: &mut Context,
 ) -> Result<Value> {
-    let (groups, streams) = if output.plugin()? == "cloudwatch" {
+    let is_older = output.plugin()? == "cloudwatch";
+    let (groups, streams) = if is_older {
         older_names(output, branch)?
     } else {
         names(output, branch)?
@@ -71,19 +72,25 @@ pub(crate) fn route_keys(
     if branch.reads_containers() && !output.flag("add_entity", false)? {
         keys["add_entity"] = false.into();
     }
-    // Fluent Bit sets these only on groups that it creates.
+    // Fluent Bit sets these only on groups that it creates. The older plugin tries to create every
+    // group, and sets its retention even if it exists.
     if output.flag("auto_create_group", false)? {
         if let Some(class) = output.text("log_group_class")? {
             keys["log_group_class"] = class.to_uppercase().into();
         }
-        if let Some(days) = retention(output, context)? {
-            keys["retention_in_days"] = days;
+        if let Some(days) = retention(output)? {
+            let key = if is_older {
+                "retention_in_days"
+            } else {
+                "initial_retention_in_days"
+            };
+            keys[key] = days;
         }
     }
     Ok(keys)
 }
 
-fn retention(output: &Section, context: &mut Context) -> Result<Option<Value>> {
+fn retention(output: &Section) -> Result<Option<Value>> {
     let Some(property) = output.get("log_retention_days") else {
         return Ok(None);
     };
@@ -94,10 +101,6 @@ fn retention(output: &Section, context: &mut Context) -> Result<Option<Value>> {
     if Retention::deserialize(&days).is_err() {
         return Err(property.line.blocker("CloudWatch has no such retention"));
     }
-    let message = "the agent sets this on existing groups too; if one of them keeps its logs \
-                   longer, take retention_in_days out of the route";
-    let warning = property.line.finding(Severity::Warning, message);
-    context.findings.push(warning);
     Ok(Some(days))
 }
 

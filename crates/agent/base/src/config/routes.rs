@@ -71,6 +71,8 @@ pub struct RouteEntry {
     /// `false` leaves out the entity that `containers.add_entity` gives a container's logs.
     pub add_entity: Option<bool>,
     pub retention_in_days: Option<Retention>,
+    /// This is set only on a group that the agent creates, so it never shortens an existing one's.
+    pub initial_retention_in_days: Option<Retention>,
     pub log_group_class: Option<GroupClass>,
 }
 

@@ -1,6 +1,6 @@
 //! Delivers batches to CloudWatch Logs, and creates the groups and streams that they need.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -34,6 +34,8 @@ pub struct CloudWatch {
     client: aws::Client,
     groups: LogGroups,
     configured: Mutex<HashMap<String, SettingsAttempt>>,
+    /// The groups that this agent has created, and that still lack their initial retention.
+    created: Mutex<HashSet<String>>,
     status: Arc<AgentStatus>,
 }
 
@@ -74,6 +76,7 @@ impl CloudWatch {
             client,
             groups,
             configured: Mutex::default(),
+            created: Mutex::default(),
             status,
         }
     }
@@ -196,7 +199,13 @@ impl CloudWatch {
                 request[key] = json!(value);
             }
         }
-        self.create("CreateLogGroup", group, &request).await
+        let is_new = self.create("CreateLogGroup", group, &request).await?;
+        let mut created = lock(&self.created);
+        if is_new && settings.initial_retention_days.is_some() && created.len() < REMEMBERED_GROUPS
+        {
+            created.insert(group.clone());
+        }
+        Ok(is_new)
     }
 
     /// Returns whether the group or stream was created, and did not exist already.
@@ -247,6 +256,8 @@ impl CloudWatch {
     async fn apply_settings(self: Arc<Self>, group: String, ended: CancellationToken) {
         let group = group.as_str();
         let settings = self.groups.settings(group);
+        let is_new = lock(&self.created).contains(group);
+        let initial_days = settings.initial_retention_days.filter(|_| is_new);
         let requests = [
             settings.kms_key_id.as_ref().map(|key| {
                 (
@@ -254,7 +265,7 @@ impl CloudWatch {
                     json!({"logGroupName": group, "kmsKeyId": key}),
                 )
             }),
-            (settings.retention_days).map(|days| {
+            (settings.retention_days.or(initial_days)).map(|days| {
                 (
                     "PutRetentionPolicy",
                     json!({"logGroupName": group, "retentionInDays": days}),
@@ -267,6 +278,9 @@ impl CloudWatch {
                 .call(action, group, request.to_string().into())
                 .await
                 .is_err();
+        }
+        if is_new && !has_failed {
+            lock(&self.created).remove(group);
         }
         if let Some(attempt) = lock(&self.configured).get_mut(group).filter(|_| has_failed) {
             attempt.retry_at = Some(Instant::now() + SETTINGS_RETRY);

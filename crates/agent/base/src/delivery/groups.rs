@@ -8,6 +8,8 @@ use regex::Regex;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct GroupSettings {
     pub retention_days: Option<u32>,
+    /// The retention of a group that the agent creates, unless `retention_days` is set.
+    pub initial_retention_days: Option<u32>,
     pub class: Option<String>,
     pub kms_key_id: Option<String>,
 }

@@ -15,6 +15,7 @@ use joiner_testbed::Loopback;
 use serde_json::{Value, json};
 
 use crate::node::{Node, append};
+use crate::running::Site;
 
 fn read(name: &str) -> String {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/it/fluent_bit");
@@ -125,4 +126,24 @@ fn lines_become_the_same_records() {
 #[test]
 fn yaml_with_processors_sends_the_same() {
     compare("pipeline.yaml");
+}
+
+#[test]
+fn an_initial_retention_leaves_existing_groups_alone() {
+    let site = Site::new();
+    for (namespace, days) in [("old", -1), ("new", 7)] {
+        site.node.container("old", namespace).write("hello");
+        site.node.container(namespace, "web").write("hello");
+        let route = json!({
+            "name": "all",
+            "log_group_name": "/{namespace}",
+            "log_stream_name": "{pod}",
+            "initial_retention_in_days": days,
+        });
+        let config = json!({"joiner": {"logs": {"routes": [route]}}});
+        site.once(&["--config", site.node.config(&config).to_str().unwrap()]);
+    }
+    let service = site.cloudwatch.service();
+    let days = ["/old", "/new"].map(|name| service.groups[name].retention_days);
+    assert_eq!(days, [None, Some(7)]);
 }

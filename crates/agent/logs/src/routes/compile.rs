@@ -304,6 +304,9 @@ impl Compiler<'_> {
 fn note_groups(entry: &RouteEntry, groups: &mut LogGroups) -> anyhow::Result<()> {
     let days = entry.retention_in_days.and_then(|retention| retention.0);
     let class = entry.log_group_class.map(|class| class.name().to_owned());
+    let initial_days = entry
+        .initial_retention_in_days
+        .and_then(|retention| retention.0);
     let common_days = groups.common.retention_days;
     for template in &entry.log_group_name.0 {
         let spell = |text: fn(&str) -> String, placeholder: &str| -> String {
@@ -315,7 +318,7 @@ fn note_groups(entry: &RouteEntry, groups: &mut LogGroups) -> anyhow::Result<()>
         };
         let name = spell(str::to_owned, "_");
         check_group_name(&name).context("log_group_name")?;
-        if days.is_none() && class.is_none() {
+        if days.is_none() && initial_days.is_none() && class.is_none() {
             continue;
         }
         let settings: &mut GroupSettings =
@@ -334,6 +337,7 @@ fn note_groups(entry: &RouteEntry, groups: &mut LogGroups) -> anyhow::Result<()>
             "retention_in_days differs from an earlier entry's for {name}"
         );
         settings.retention_days = days.or(settings.retention_days);
+        settings.initial_retention_days = settings.initial_retention_days.or(initial_days);
         settings.class = class.clone().or(settings.class.take());
     }
     Ok(())

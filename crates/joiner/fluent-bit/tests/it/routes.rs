@@ -3,7 +3,7 @@
 use joiner_fluent_bit::Severity::{Blocker, Warning};
 use serde_json::{Value, json};
 
-use crate::{INPUT, OUTPUT, convert, lines, routes, routes_of};
+use crate::{INPUT, OUTPUT, convert, lines, routes};
 
 #[test]
 fn only_the_routes_send() {
@@ -115,19 +115,19 @@ fn a_parser_that_is_not_in_the_input_blocks() {
 }
 
 #[test]
-fn retention_is_carried_only_where_fluent_bit_sets_it() {
-    let output = format!("{OUTPUT}; log_retention_days 7");
-    assert_eq!(
-        routes(&[INPUT, &output])[0]["retention_in_days"],
-        Value::Null
-    );
-    let sections = [INPUT, &format!("{output}; auto_create_group true")];
-    let conversion = convert(&sections);
-    assert_eq!(routes_of(&conversion)[0]["retention_in_days"], 7);
-    assert_eq!(
-        lines(&conversion, Warning, &sections),
-        ["log_retention_days 7"]
-    );
+fn retention_is_set_only_where_fluent_bit_sets_it() {
+    for (more, wanted) in [
+        ("auto_create_group false", json!([null, null])),
+        ("auto_create_group true", json!([7, null])),
+        ("auto_create_group true; Name cloudwatch", json!([null, 7])),
+    ] {
+        let route = &routes(&[INPUT, &format!("{OUTPUT}; log_retention_days 7; {more}")])[0];
+        let found = json!([
+            route["initial_retention_in_days"],
+            route["retention_in_days"]
+        ]);
+        assert_eq!(found, wanted, "{more}");
+    }
 }
 
 #[test]
