@@ -55,7 +55,7 @@ struct Call {
     stream: Stream,
     lane: Lane,
     started: Instant,
-    is_large: bool,
+    bytes: usize,
     is_proven: bool,
     /// Its group has accepted another call since this one started.
     overtaken: bool,
@@ -117,7 +117,15 @@ impl Calls {
     /// Large calls count against the limit even when they are overdue, because a slow link gets no
     /// faster from more of them.
     pub fn has_room_for_large(&self) -> bool {
-        self.in_flight.iter().filter(|call| call.is_large).count() < self.limit
+        let is_large = |call: &&Call| call.bytes > 2 * SMALL_CALL_BYTES;
+        self.in_flight.iter().filter(is_large).count() < self.limit
+    }
+
+    /// Returns how far small reads may go over the memory budget, because overdue calls hold it.
+    pub fn memory_on_loan(&self, now: Instant) -> usize {
+        let overdue = self.in_flight.iter().filter(|call| call.is_overdue(now));
+        let bytes: usize = overdue.map(|call| call.bytes).sum();
+        bytes.min(OVERDUE_CALLS * SMALL_CALL_BYTES)
     }
 
     /// Says whether the stream's group seems to hang, to a source that is proven or not.
@@ -147,7 +155,7 @@ impl Calls {
             stream: part.stream.clone(),
             lane,
             started: now,
-            is_large: part.bytes() > 2 * SMALL_CALL_BYTES,
+            bytes: part.bytes(),
             is_proven,
             overtaken: false,
         });

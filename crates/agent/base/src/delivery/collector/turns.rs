@@ -168,15 +168,20 @@ impl Collector {
                 }
             }
         }
+        let loan = self.calls.memory_on_loan(context.now);
+        let is_within_budget = self.buffered_bytes < self.limits.buffer_bytes.saturating_add(loan);
         // Over the budget, what has been read goes first. After that one read at a time goes on, so
-        // that memory which is stuck stops nobody.
-        let has_memory = self.buffered_bytes < self.limits.buffer_bytes
-            || self.calls.is_idle(context.now)
-                && self.lanes.queues[Lane::Started as usize].is_empty();
+        // that memory which is stuck stops nobody. A failing stream would only add to that memory.
+        let has_memory = |lane: Lane| {
+            is_within_budget
+                || self.lanes.queues[Lane::Started as usize].is_empty()
+                    && self.calls.is_idle(context.now)
+                    && (lane != Lane::Failing || self.calls.is_empty())
+        };
         let may_go = |lane: &Lane| {
             let first = self.lanes.queues[*lane as usize].front();
             let state = first.and_then(|key| self.sources.states.get(key));
-            state.is_some_and(|state| has_memory || state.pending.is_some())
+            state.is_some_and(|state| has_memory(*lane) || state.pending.is_some())
                 && self.calls.has_room(*lane, context.now)
         };
         let lanes = Lane::ALL.into_iter().cycle().skip(self.lanes.next);
