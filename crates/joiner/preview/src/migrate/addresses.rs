@@ -52,9 +52,27 @@ pub(super) fn is_top_workload(object: &Value) -> bool {
 /// A Service that selects the pods of an old program.
 struct OldService<'a> {
     object: &'a Value,
+    namespace: String,
     is_for_windows: bool,
     /// Each port that clients use, with the pod's port behind it.
     ports: Vec<(u16, Port)>,
+}
+
+/// Returns a Service's namespace. A rendered chart may leave it out, and then it is the one that
+/// the Service's clients name.
+fn service_namespace(service: &Value, objects: &[Value]) -> String {
+    let named_by_clients = || {
+        let name = regex::escape(name(service));
+        let pattern = format!(r"(?:^|[^a-z0-9.-]){name}\.([a-z0-9-]+)(?:\.svc|:[0-9])");
+        let pattern = Regex::new(&pattern).ok()?;
+        let is_read = |it: &&Value| is_top_workload(it) || kind(it) == "ConfigMap";
+        let mut texts = objects.iter().filter(is_read).map(Value::to_string);
+        texts.find_map(|text| Some(pattern.captures(&text)?[1].to_owned()))
+    };
+    let stated = service["metadata"]["namespace"].as_str().map(str::to_owned);
+    stated
+        .or_else(named_by_clients)
+        .unwrap_or_else(|| namespace_or_default(service).to_owned())
 }
 
 fn number(port: &Value) -> Option<u16> {
@@ -70,7 +88,7 @@ fn protocol(port: &Value) -> &'static str {
 }
 
 impl<'a> OldService<'a> {
-    fn of(object: &'a Value, programs: &[Program]) -> Option<Self> {
+    fn of(object: &'a Value, programs: &[Program], objects: &[Value]) -> Option<Self> {
         let selector = || entries(&object["spec"]["selector"]);
         selector().next()?;
         let Container { pod, .. } = programs.iter().map(|it| &it.container).find(|it| {
@@ -95,6 +113,7 @@ impl<'a> OldService<'a> {
         };
         Some(Self {
             object,
+            namespace: service_namespace(object, objects),
             is_for_windows: pod["nodeSelector"]["kubernetes.io/os"] == "windows",
             ports: items(&object["spec"]["ports"])
                 .filter_map(forward)
@@ -103,7 +122,7 @@ impl<'a> OldService<'a> {
     }
 
     fn is_one_of_the_charts(&self, values: &ChartValues) -> bool {
-        namespace_or_default(self.object) == text(&values.agent()["namespace"])
+        self.namespace == text(&values.agent()["namespace"])
             && OWN_SERVICES.contains(&name(self.object))
     }
 
@@ -119,7 +138,7 @@ impl<'a> OldService<'a> {
         });
         let mut entry = json!({
             "name": name(self.object),
-            "namespace": namespace_or_default(self.object),
+            "namespace": self.namespace,
             "ports": Value::from_iter(ports),
         });
         let spec = &self.object["spec"];
@@ -142,8 +161,7 @@ impl<'a> OldService<'a> {
         let entry = entries.find(|it| {
             let namespace = it["namespace"].as_str();
             it["name"] == name(self.object)
-                && namespace.unwrap_or(text(&new.values.agent()["namespace"]))
-                    == namespace_or_default(self.object)
+                && namespace.unwrap_or(text(&new.values.agent()["namespace"])) == self.namespace
         });
         match entry.map(|entry| &entry["ports"]) {
             Some(Value::Array(ports)) if !ports.is_empty() => ports.iter().any(|it| {
@@ -199,7 +217,8 @@ enum Address {
 impl<'a> OldAddresses<'a> {
     pub fn find(stack: &OldStack, objects: &'a [Value]) -> Self {
         let programs = &stack.programs;
-        let services = of_kind(objects, "Service").filter_map(|it| OldService::of(it, programs));
+        let services =
+            of_kind(objects, "Service").filter_map(|it| OldService::of(it, programs, objects));
         Self {
             services: services.collect(),
             node_ports: programs.iter().flat_map(node_ports).collect(),
@@ -308,13 +327,16 @@ impl<'a> OldAddresses<'a> {
             }
             let is_served = |port: &u16| service.ports.iter().any(|(own, _)| own == port);
             let port = stated.or(usual.filter(is_served));
-            let is_it = (name(object), namespace_or_default(object)) == (wanted, namespace);
+            let is_it = (name(object), &*service.namespace) == (wanted, namespace);
             is_it.then_some(Address::Service(index, port))
         })
     }
 
     fn finding(&self, address: &Address, clients: &[String], new: &Telemetry) -> MigrationFinding {
-        let service = |index: usize| describe(self.services[index].object);
+        let service = |index: usize| {
+            let service = &self.services[index];
+            format!("Service {}/{}", service.namespace, name(service.object))
+        };
         let (place, will_answer, step) = match *address {
             Address::NodePort(port) => (
                 format!("the node's port {port}"),

@@ -130,7 +130,7 @@ impl Conversion<'_> {
         for (index, line) in self.file.text.lines().enumerate() {
             for name in &variables::expand(line, &|_| None).1 {
                 let entry = match self.container.variable(name) {
-                    // The chart sets these for the agents, and an unset one stays as it is written.
+                    // An unset variable stays as it is written, unless the chart sets it.
                     None => continue,
                     // Kubernetes would expand a `$(NAME)` in the value once more.
                     Some(Variable::Text(value)) => {

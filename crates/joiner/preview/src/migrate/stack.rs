@@ -251,8 +251,8 @@ fn own_roles(programs: &[Program], objects: &[Value]) -> Option<MigrationFinding
         "Joiner's agents use the node's IAM role unless they are given one, but {}",
         roles.join(", and ")
     );
-    let step = "let the node's role do the same, or make the agents' role with `joiner infra` and \
-                set agent.serviceAccount.annotations";
+    let step = "let the node's role do the same, or give the agents a role with `joiner infra \
+                --agent-service-account`";
     (!roles.is_empty())
         .then(|| MigrationFinding::new(Warning, "agent-role", message).with_step(step))
 }

@@ -7,7 +7,7 @@ use super::chart::{ChartValues, SIGNALS};
 use super::{Installation, items, kops, name, namespace_or_default, of_kind, release, text};
 
 /// Each of Karpenter's flags, with its key under the chart's `settings`.
-const SETTINGS: [(&str, &str); 17] = [
+const SETTINGS: [(&str, &str); 18] = [
     ("cluster-name", "clusterName"),
     ("cluster-endpoint", "clusterEndpoint"),
     ("cluster-ca-bundle", "clusterCABundle"),
@@ -25,6 +25,10 @@ const SETTINGS: [(&str, &str); 17] = [
     ("isolated-vpc", "isolatedVPC"),
     ("enable-zonal-shift", "enableZonalShift"),
     ("disable-dry-run", "disableDryRun"),
+    (
+        "disable-cluster-state-observability",
+        "disableClusterStateObservability",
+    ),
 ];
 /// The entries of [`SETTINGS`] before this index are strings. The others are numbers or booleans.
 const FIRST_TYPED: usize = 11;
@@ -36,7 +40,7 @@ const ACCOUNTED_FOR: &str = "FEATURE_GATES AWS_FEATURE_GATES SCHEDULER_CONFIG \
                              METRICS_PORT HEALTH_PROBE_PORT
     KARPENTER_SERVICE KUBERNETES_MIN_VERSION SYSTEM_NAMESPACE MEMORY_LIMIT CPU_REQUESTS \
                              ENABLE_PROFILING
-    DISABLE_CONTROLLER_WARMUP DISABLE_CLUSTER_STATE_OBSERVABILITY";
+    DISABLE_CONTROLLER_WARMUP";
 
 /// Returns the names of Karpenter's environment variables that the chart values do not carry over.
 pub(super) fn not_carried(karpenter: &Installation) -> Vec<&str> {

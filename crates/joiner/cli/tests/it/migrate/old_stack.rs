@@ -295,6 +295,19 @@ fn an_operators_resource_brings_its_variables_its_files_and_its_jobs() {
 }
 
 #[test]
+fn a_rendered_service_without_a_namespace_gets_the_one_that_its_clients_name() {
+    let mut objects = shop();
+    for object in &mut objects[..7] {
+        let metadata = object["metadata"].as_object_mut().unwrap();
+        metadata.remove("namespace");
+    }
+    let report = report(objects, &[], 0);
+    let kept = &report["values"]["agent"]["services"][0];
+    assert_eq!(kept["namespace"], "tracing");
+    assert_eq!(messages(&report, "kept-address").len(), 3);
+}
+
+#[test]
 fn a_cluster_keeps_the_name_under_which_its_metrics_are_filed() {
     let controller = karpenter("1.8.2", variables(&[("CLUSTER_NAME", "eks-7")]));
     let values = report([shop(), vec![controller]].concat(), &[], 0)["values"].take();
