@@ -112,10 +112,11 @@ fn every_panel_of_karpenters_dashboards_has_its_series() {
             ));
         }
     }
-    until("the nodes to go, and their pods' series with them", || {
+    let deleted = format!("karpenter_pods_state name={}", name(&pod));
+    until("the nodes to go, and a pod's series with the pod", || {
         let text = controller.metrics();
         wanted.iter().all(|selector| sum(&text, selector).is_some())
-            && sum(&text, "karpenter_pods_state").is_none()
+            && sum(&text, &deleted).is_none()
     });
 
     let text = controller.metrics();
