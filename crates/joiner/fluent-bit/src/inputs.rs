@@ -39,7 +39,15 @@ pub(crate) fn written_tag(input: &Section, number: usize) -> Result<String> {
 pub(crate) fn branches(input: &Section, tag: &str, context: &mut Context) -> Result<Vec<Branch>> {
     match input.plugin()?.as_str() {
         "tail" => tail(input, tag, context),
-        "systemd" => Ok(vec![systemd(input, tag)?]),
+        "systemd" if sees_journal(input, context)? => Ok(vec![systemd(input, tag)?]),
+        "systemd" => {
+            let message =
+                "the node's journal is not mounted, so this reads nothing and gets no route";
+            context
+                .findings
+                .push(input.head().finding(Severity::Note, message));
+            Ok(Vec::new())
+        }
         "kubernetes_events" => Err(input.head().blocker(
             "the agent sends events in another form; use kubernetesEvents.enabled in its place",
         )),
@@ -72,6 +80,14 @@ fn with_star(tag: &str, filling: Vec<Part>) -> Tag {
             parts.chain([text(after)]).collect()
         }
     }
+}
+
+fn sees_journal(input: &Section, context: &Context) -> Result<bool> {
+    let is_mounted = |folder: &str| (context.shipper.node_path)(folder).is_some();
+    Ok(match input.text("path")? {
+        Some(folder) => is_mounted(folder),
+        None => is_mounted("/var/log/journal") || is_mounted("/run/log/journal"),
+    })
 }
 
 fn systemd(input: &Section, tag: &str) -> Result<Branch> {

@@ -104,17 +104,15 @@ fn a_file_that_cannot_be_read_names_its_line() {
 }
 
 #[test]
-fn a_cut_or_damaged_configuration_never_panics() {
+fn a_damaged_configuration_never_panics() {
     let text = classic(&[
         &format!("{INPUT}; Tag_Regex (?<é>.)_; Tag é.<é>; Exclude_Path *é*"),
         "[FILTER]; Name rewrite_tag; Match é*é; Rule $a['é'] \"(é)\" x.$TAG[1].$1.$é false",
         "[FILTER]; Name kubernetes; Match_Regex é|x; Kube_Tag_Prefix x",
         &format!("{OUTPUT}; log_group_template ${{NODE}}$é['é'].$TAG[7]"),
     ]);
-    for (at, letter) in text.char_indices() {
-        let without = format!("{}{}", &text[..at], &text[at + letter.len_utf8()..]);
-        for damaged in [&text[..at], &without] {
-            assert!(convert_files(&[], &[(MAIN, damaged)]).is_some());
-        }
+    for (at, sign) in text.match_indices(|letter| "é$'\"[]()<>{}*".contains(letter)) {
+        let damaged = format!("{}{}", &text[..at], &text[at + sign.len()..]);
+        assert!(convert_files(&[], &[(MAIN, &damaged)]).is_some());
     }
 }

@@ -145,6 +145,7 @@ fn a_tag_has_the_path_in_the_container_and_a_route_that_on_the_node() {
 #[test]
 fn a_journal_is_filtered_by_any_field_or_by_all() {
     let input = "[INPUT]; Name systemd; Systemd_Filter _PID=1; Systemd_Filter _UID=0";
+    assert!(routes(&[&format!("{input}; Path /unmounted"), OUTPUT]).is_empty());
     let any = &routes(&[input, OUTPUT])[0];
     assert_eq!(
         any["journal"],
