@@ -1,7 +1,11 @@
+{{/* Takes a default port and the configured address, if any. */}}
+{{- define "joiner.agent.portNumber" }}
+{{- regexFind ":[0-9]+$" (toString (index . 1)) | trimPrefix ":" | default (index . 0) }}
+{{- end }}
+
 {{/* Takes a name, a protocol, a default port and the configured address, if any. An entry of a Service's ports. */}}
 {{- define "joiner.agent.port" }}
-{{- $stated := regexFind ":[0-9]+$" (toString (index . 3)) | trimPrefix ":" }}
-- {name: {{ index . 0 }}, protocol: {{ index . 1 }}, port: {{ $stated | default (index . 2) }}}
+- {name: {{ index . 0 }}, protocol: {{ index . 1 }}, port: {{ include "joiner.agent.portNumber" (slice . 2) }}}
 {{- end }}
 
 {{/* As `ports`: what the node agents listen on for pods, by their configuration and the signals that are on. */}}
@@ -32,6 +36,23 @@ ports:
 {{- end }}
 {{- end }}
 {{- if has "metrics" $signals }}
+{{- /* Custom metrics may share their ports with spans and with each other, and a Service lists a port once. */}}
+{{- $listed := list }}
+{{- if and (has "traces" $signals) (kindIs "map" $traces.otlp) }}
+{{- $listed = list (include "joiner.agent.portNumber" (list 4317 $traces.otlp.grpc_endpoint)) (include "joiner.agent.portNumber" (list 4318 $traces.otlp.http_endpoint)) }}
+{{- end }}
+{{- range $name, $otlp := dict "metrics" $metrics.otlp "emf-otlp" $asLogs.otlp }}
+{{- if kindIs "map" $otlp }}
+{{- range $protocol, $default := dict "grpc" 4317 "http" 4318 }}
+{{- $address := get $otlp (print $protocol "_endpoint") }}
+{{- $number := include "joiner.agent.portNumber" (list $default $address) }}
+{{- if and (or $address (not (or $otlp.grpc_endpoint $otlp.http_endpoint))) (not (has $number $listed)) }}
+{{- $listed = append $listed $number }}
+{{- include "joiner.agent.port" (list (print $name "-" $protocol) "TCP" $default $address) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- end }}
 {{- if kindIs "map" $asLogs.emf }}
 {{- $address := $asLogs.emf.service_address | default "" }}
 {{- if not (hasPrefix "udp:" $address) }}{{ include "joiner.agent.port" (list "emf-tcp" "TCP" 25888 $address) }}{{ end }}

@@ -68,6 +68,8 @@ pub struct InsightsConfig {
     pub enhanced_container_insights: bool,
     pub metrics_collection_interval: Option<NonZeroU32>,
     pub accelerated_compute_metrics: Option<bool>,
+    pub accelerated_compute_gpu_metrics_collection_interval: Option<NonZeroU32>,
+    pub kueue_container_insights: bool,
     pub prefer_full_pod_name: bool,
     pub tag_service: Option<bool>,
     pub disable_metric_extraction: bool,
@@ -118,6 +120,19 @@ impl ConfigFile {
             .metrics_collection_interval
             .or(self.agent.metrics_collection_interval);
         Duration::from_secs(seconds.map_or(60, NonZeroU32::get).into())
+    }
+
+    /// Returns how often GPUs are sampled, if that is more often than they are reported.
+    pub fn gpu_interval(&self) -> Option<Duration> {
+        let insights = self.insights();
+        let seconds = insights.accelerated_compute_gpu_metrics_collection_interval?;
+        Some(Duration::from_secs(seconds.get().into()))
+            .filter(|interval| insights.has_accelerators() && *interval < self.insights_interval())
+    }
+
+    /// Says whether the file asks for custom metrics over OTLP, under `metrics` or under `logs`.
+    pub fn has_otlp_metrics(&self) -> bool {
+        self.metrics.metrics_collected.otlp.is_some() || self.logs.metrics_collected.otlp.is_some()
     }
 
     /// Returns the configuration, and the keys in it that are not supported.

@@ -1,5 +1,6 @@
 //! CloudWatch's embedded metric format (EMF): log events from which CloudWatch extracts metrics.
 
+pub mod custom;
 mod query;
 mod record;
 mod sink;

@@ -33,6 +33,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(180);
 pub struct InstanceDetails {
     pub account: OnceLock<String>,
     pub image: OnceLock<String>,
+    /// The Node's label has this too.
+    pub instance_type: OnceLock<String>,
     pub hostname: OnceLock<String>,
     pub auto_scaling_group: OnceLock<String>,
 }
@@ -43,6 +45,7 @@ struct IdentityDocument {
     account_id: String,
     image_id: Option<String>,
     instance_id: Option<String>,
+    instance_type: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -95,6 +98,7 @@ pub async fn look_up(host: Host, dry_run: bool, may_have_group: bool) {
     {
         keep(&details.account, Some(found.account_id));
         keep(&details.image, found.image_id);
+        keep(&details.instance_type, found.instance_type);
         keep(&details.hostname, metadata("meta-data/hostname").await);
         let tag = metadata(&format!("meta-data/tags/instance/{GROUP_TAG}")).await;
         keep(&details.auto_scaling_group, tag);

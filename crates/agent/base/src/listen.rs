@@ -1,6 +1,7 @@
 //! What every listener shares: its address, its limits, and the count of what it turned away.
 
 pub mod http;
+mod tls;
 
 use std::fmt::Display;
 use std::io;

@@ -100,6 +100,9 @@ pub async fn find(
         root,
         windows: cfg!(windows),
     };
+    if let Some(kind) = label("node.kubernetes.io/instance-type") {
+        let _ = host.instance.details.instance_type.set(kind);
+    }
     // A NodePool's instance is in no Auto Scaling group, so a burst of them costs EC2 no call.
     let may_have_group = label("karpenter.sh/nodepool").is_none();
     let details = instance::look_up(host.clone(), args.dry_run, may_have_group);

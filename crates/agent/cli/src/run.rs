@@ -223,16 +223,25 @@ async fn start_components(context: &AgentContext, components: &[Component]) -> a
         context
             .start_component("cluster", joiner_agent_cluster::start)
             .await?;
-        if context.config.logs.metrics_collected.prometheus.is_some() {
+        let config = &context.config;
+        if config.logs.metrics_collected.prometheus.is_some()
+            || config.insights().kueue_container_insights
+        {
             context
                 .start_component("prometheus", prometheus::start_for_cluster)
                 .await?;
         }
     }
-    if components.contains(&Component::Traces) {
-        context
-            .start_component("traces", joiner_agent_traces::start)
-            .await?;
+    let signals = joiner_agent_traces::Signals {
+        traces: components.contains(&Component::Traces),
+        custom_metrics: components.contains(&Component::Metrics)
+            && context.config.has_otlp_metrics()
+            && !context.options.once,
+    };
+    if signals.traces || signals.custom_metrics {
+        let start =
+            async move |context: &AgentContext| joiner_agent_traces::start(context, signals).await;
+        context.start_component("traces", start).await?;
     }
     Ok(())
 }

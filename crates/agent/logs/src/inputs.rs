@@ -11,7 +11,6 @@ use regex::Regex;
 
 use crate::files::containers::ContainerDiscovery;
 use crate::files::framing::Multiline;
-use crate::files::listing::PathGlob;
 use crate::files::plain::{FileInput, PlainFileDiscovery, StreamName, Wrapping};
 use crate::files::pool::FilePool;
 use crate::journal::{self, JournalInput, JournalSource};
@@ -143,7 +142,7 @@ pub fn default_channels(host: &Host, logs: &LogSettings) -> Vec<ChannelInput> {
 fn default_files(host: &Host, logs: &LogSettings) -> Vec<FileInput> {
     let input = |path: &str, blacklist: Option<&str>, group, stream, wrapping| {
         let blacklist = blacklist.and_then(|pattern| Regex::new(pattern).ok());
-        let pattern = PathGlob::new(&host.path(path), blacklist).ok()?;
+        let pattern = crate::settings::path_glob(host, path, blacklist).ok()?;
         let charset = Charset::default();
         let group = host.group(group);
         let rules = logs.redacting();

@@ -179,7 +179,9 @@ pub(crate) fn path_glob(
         "{path:?} is not an absolute path"
     );
     check_glob_length(path)?;
-    Ok(PathGlob::new(&host.path(path), blacklist)?)
+    let mut glob = PathGlob::new(&host.path(path), blacklist)?;
+    glob.root = host.root.clone();
+    Ok(glob)
 }
 
 fn multiline(start: &str, timestamps: Option<&TimestampFormat>) -> anyhow::Result<Multiline> {

@@ -95,7 +95,11 @@ impl InsightsCollector {
         self.collect(false).await?;
         let mut ticks = crate::clock::sample_timer(interval, once);
         loop {
-            ticks.tick().await;
+            tokio::select! {
+                biased;
+                _ = ticks.tick() => {}
+                () = self.devices.keep_sampling_gpus(&self.context) => {}
+            }
             self.collect(true).await?;
             self.context
                 .status

@@ -25,6 +25,7 @@ fn has_custom_metrics(config: &ConfigFile) -> bool {
     let collected = &config.logs.metrics_collected;
     collected.prometheus.is_some()
         || collected.emf.is_some()
+        || config.has_otlp_metrics()
         || config.metrics.metrics_collected.statsd.is_some()
 }
 

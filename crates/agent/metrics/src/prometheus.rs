@@ -6,6 +6,7 @@
 pub mod cluster_objects;
 pub mod config;
 pub mod convert;
+mod kueue;
 pub mod relabel;
 mod scraper;
 pub mod targets;
@@ -21,7 +22,7 @@ use joiner_agent_base::host::Host;
 use joiner_agent_base::leader::while_leading;
 
 use self::cluster_objects::ClusterObjects;
-use self::config::PrometheusConfig;
+use self::config::{GlobalConfig, PrometheusConfig, ScrapeConfig};
 use self::scraper::Scraper;
 use self::targets::Scope;
 
@@ -36,11 +37,13 @@ pub fn log_group(settings: &Prometheus, host: &Host) -> anyhow::Result<String> {
     Ok(group)
 }
 
-/// Reads the Prometheus configuration, and returns a scraper for each job that `scope` has a part
-/// in.
-fn scrapers(context: &AgentContext, scope: Scope) -> anyhow::Result<Vec<Arc<Scraper>>> {
+/// A job with the settings that declare its metrics, and the log group that they go to.
+type Job = (ScrapeConfig, Arc<Prometheus>, String);
+
+/// Reads the Prometheus configuration's jobs and their defaults.
+fn configured_jobs(context: &AgentContext) -> anyhow::Result<(GlobalConfig, Vec<Job>)> {
     let Some(settings) = context.config.logs.metrics_collected.prometheus.clone() else {
-        return Ok(Vec::new());
+        return Ok(Default::default());
     };
     let (config, warnings) = PrometheusConfig::read(&settings.prometheus_config_path)?;
     warnings
@@ -48,6 +51,22 @@ fn scrapers(context: &AgentContext, scope: Scope) -> anyhow::Result<Vec<Arc<Scra
         .for_each(|warning| tracing::warn!("{warning}"));
     let group = log_group(&settings, &context.host)?;
     let settings = Arc::new(settings);
+    let jobs = config.scrape_configs.into_iter();
+    let jobs = jobs.map(|job| (job, settings.clone(), group.clone()));
+    Ok((config.global, jobs.collect()))
+}
+
+/// Returns a scraper for each job that `scope` has a part in.
+fn scrapers(context: &AgentContext, scope: Scope) -> anyhow::Result<Vec<Arc<Scraper>>> {
+    let (global, jobs) = configured_jobs(context)?;
+    let mut jobs: Vec<_> = jobs.into_iter().map(|job| (job, &global)).collect();
+    let insights = context.config.insights();
+    let defaults = GlobalConfig::default();
+    if scope == Scope::Cluster && insights.kueue_container_insights {
+        let (job, settings) = kueue::job(insights.disable_metric_extraction)?;
+        let group = context.host.group("performance");
+        jobs.push(((job, Arc::new(settings), group), &defaults));
+    }
     let objects = Arc::<Mutex<ClusterObjects>>::default();
     let owner = if scope == Scope::Cluster {
         "the cluster's"
@@ -55,7 +74,7 @@ fn scrapers(context: &AgentContext, scope: Scope) -> anyhow::Result<Vec<Arc<Scra
         "the"
     };
     let mut scrapers = Vec::new();
-    for job in config.scrape_configs {
+    for ((job, settings, group), global) in jobs {
         let name = &job.job_name;
         if scope == Scope::Alone && job.roles().any(|role| !role.is_on_nodes()) {
             tracing::warn!(
@@ -72,12 +91,12 @@ fn scrapers(context: &AgentContext, scope: Scope) -> anyhow::Result<Vec<Arc<Scra
         }
         scrapers.push(Arc::new(Scraper {
             topic: format!("{owner} Prometheus job {name}"),
-            interval: job.interval(&config.global),
-            timeout: job.timeout(&config.global),
+            interval: job.interval(global),
+            timeout: job.timeout(global),
             sink: context.sinks.sink("Prometheus", QUEUE_BYTES),
             context: context.clone(),
-            settings: settings.clone(),
-            group: group.clone(),
+            settings,
+            group,
             objects: objects.clone(),
             scope,
             job,

@@ -2,7 +2,6 @@
 //! dimensions that the CloudWatch agent gives them.
 
 mod aggregator;
-mod dimensions;
 mod line;
 
 use std::sync::Mutex;
@@ -12,12 +11,12 @@ use joiner_agent_base::config::metrics::Statsd;
 use joiner_agent_base::context::AgentContext;
 use joiner_agent_base::delivery::batch::Destination;
 use joiner_agent_base::emf::MetricSink;
+use joiner_agent_base::emf::custom::with_values;
+pub use joiner_agent_base::emf::custom::{common_keys, namespace};
 use joiner_agent_base::listen::{self, ListenAddress, ListenerLimits, RateLimiter, Refusal};
 use joiner_agent_base::sync::lock;
-use serde_json::Value;
 
 pub use self::aggregator::{RecordOptions, StatsdAggregator};
-pub use self::dimensions::{common_keys, namespace};
 use crate::clock::now_millis;
 
 const NAME: &str = "statsd";
@@ -80,7 +79,6 @@ async fn serve(
     });
     let flushing = async {
         let mut ticks = tokio::time::interval(Duration::from_secs(seconds.into()));
-        let mut node = None;
         loop {
             let stopping = context
                 .stop
@@ -89,7 +87,7 @@ async fn serve(
                 .is_none();
             let finished = std::mem::take(&mut *lock(&aggregator));
             // The options are made anew, because the instance's details may become known late.
-            let record_options = record_options(context, settings, seconds, &mut node).await;
+            let record_options = record_options(context, settings, seconds);
             flush(context, &sink, finished, &record_options).await;
             if stopping {
                 return Ok(());
@@ -115,17 +113,13 @@ async fn flush(
     }
 }
 
-async fn record_options(
-    context: &AgentContext,
-    settings: &Statsd,
-    seconds: u32,
-    node: &mut Option<Value>,
-) -> RecordOptions {
+fn record_options(context: &AgentContext, settings: &Statsd, seconds: u32) -> RecordOptions {
+    let keys = common_keys(&context.config, context.options.in_container);
     let metrics = &context.config.metrics;
     RecordOptions {
         namespace: namespace(&context.config).to_owned(),
         separator: settings.metric_separator.clone().unwrap_or("_".to_owned()),
-        common: dimensions::of_node(context, node).await,
+        common: with_values(&keys, &context.host),
         rollups: metrics.aggregation_dimensions.clone(),
         high_resolution: seconds < 60,
     }

@@ -1,6 +1,7 @@
 //! Works out which listeners the configuration asks for, and their addresses.
 
 use joiner_agent_base::config::ConfigFile;
+use joiner_agent_base::config::traces::Tls;
 use joiner_agent_base::listen::ListenAddress;
 
 /// The addresses to listen on. Each pair has one for gRPC and one for HTTP.
@@ -43,6 +44,53 @@ impl ListenerAddresses {
             },
         }
     }
+}
+
+/// The section of the configuration that asks for custom metrics over OTLP.
+#[derive(Clone, Copy, PartialEq)]
+pub enum MetricsSection {
+    Metrics,
+    Logs,
+}
+
+/// One address on which a section takes custom metrics.
+pub struct MetricsListener<'a> {
+    pub section: MetricsSection,
+    pub name: &'static str,
+    pub address: ListenAddress,
+    pub tls: Option<&'a Tls>,
+}
+
+/// The names and default ports of the plain OTLP listeners.
+pub const OTLP: [(&str, u16); 2] = [("otlp-grpc", 4317), ("otlp-http", 4318)];
+
+/// Returns the listeners for custom metrics. As in the CloudWatch agent, a section that states one
+/// endpoint does not get the other.
+pub fn for_custom_metrics(config: &ConfigFile) -> Vec<MetricsListener<'_>> {
+    let sections = [
+        (
+            MetricsSection::Metrics,
+            &config.metrics.metrics_collected.otlp,
+        ),
+        (MetricsSection::Logs, &config.logs.metrics_collected.otlp),
+    ];
+    let mut listeners = Vec::new();
+    for (section, otlp) in sections {
+        let Some(otlp) = otlp else { continue };
+        let addresses = match [otlp.grpc_endpoint, otlp.http_endpoint] {
+            [None, None] => OTLP.map(|(_, port)| Some(ListenAddress::port(port))),
+            stated => stated,
+        };
+        for ((name, _), address) in OTLP.into_iter().zip(addresses) {
+            listeners.extend(address.map(|address| MetricsListener {
+                section,
+                name,
+                address,
+                tls: otlp.tls.as_ref(),
+            }));
+        }
+    }
+    listeners
 }
 
 #[cfg(test)]

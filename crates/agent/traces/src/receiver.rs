@@ -23,6 +23,7 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use tonic::codec::{Codec, CompressionEncoding, DecodeBuf, Decoder, EncodeBuf, Encoder};
 use tonic::{Code, Status};
 
+use crate::custom_metrics::CustomMetrics;
 use crate::otlp::Encoding;
 use crate::signals::ApplicationSignals;
 use crate::spans::SpanExporter;
@@ -46,6 +47,8 @@ const REJECTION: &str = "malformed or too large; see the log of this node's join
 pub enum OtlpHandler {
     Spans(Arc<SpanExporter>),
     Metrics(Arc<ApplicationSignals>),
+    /// Two sections of the configuration may name one port, and each gets every metric.
+    CustomMetrics(Vec<Arc<CustomMetrics>>),
 }
 
 /// The state that the routes of one port share.
@@ -63,7 +66,9 @@ pub fn routes(body_reader: BodyReader, handlers: Vec<OtlpHandler>) -> Router {
     handlers.into_iter().fold(Router::new(), |routes, handler| {
         let (path, service) = match handler {
             OtlpHandler::Spans(_) => ("/v1/traces", "trace.v1.TraceService"),
-            OtlpHandler::Metrics(_) => ("/v1/metrics", "metrics.v1.MetricsService"),
+            OtlpHandler::Metrics(_) | OtlpHandler::CustomMetrics(_) => {
+                ("/v1/metrics", "metrics.v1.MetricsService")
+            }
         };
         let for_http = (receiver.clone(), handler.clone());
         let for_grpc = (receiver.clone(), handler);
@@ -227,6 +232,11 @@ impl OtlpReceiver {
         let outcome = match handler {
             OtlpHandler::Spans(spans) => spans.export(encoding, request).await,
             OtlpHandler::Metrics(signals) => signals.export(encoding, request).await,
+            OtlpHandler::CustomMetrics(sections) => {
+                let exports = sections.iter().map(|one| one.export(encoding, request));
+                let rejected = futures::future::try_join_all(exports).await;
+                rejected.map(|counts| counts.into_iter().max().unwrap_or_default())
+            }
         };
         outcome.map_err(|refusal| {
             let detail = match refusal {

@@ -9,14 +9,13 @@
 pub mod dimensions;
 
 mod limiter;
-mod points;
+pub(crate) mod points;
 mod records;
 mod rules;
 mod runtime;
 pub mod workloads;
 
 use std::collections::BTreeSet;
-use std::hash::BuildHasher;
 use std::num::NonZeroUsize;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
@@ -28,9 +27,7 @@ use joiner_agent_base::emf::{MetricSink, MetricValue};
 use joiner_agent_base::entity::{EntityStore, ServiceIdentity};
 use joiner_agent_base::listen::Refusal;
 use joiner_agent_base::sync::lock;
-use lru::LruCache;
 use opentelemetry_proto::tonic::common::v1::KeyValue;
-use xxhash_rust::xxh3::Xxh3DefaultBuilder;
 
 use self::dimensions::{Dimensions, TelemetrySource};
 use self::limiter::CardinalityLimiter;
@@ -39,6 +36,7 @@ pub use self::records::NAMESPACE;
 use self::records::{RecordAggregator, SeriesKey};
 use self::workloads::WorkloadResolver;
 use crate::attributes::{AttributeIndex, pairs, scalar};
+use crate::cumulative::CumulativeTotals;
 use crate::metrics::TraceMetrics;
 use crate::otlp::{Encoding, METRICS};
 
@@ -58,7 +56,7 @@ pub struct ApplicationSignals {
     entities: EntityStore,
     limiter: Mutex<CardinalityLimiter>,
     /// The previous value of each cumulative counter.
-    totals: Mutex<LruCache<u64, f64>>,
+    totals: CumulativeTotals,
     sink: MetricSink,
     destination: Arc<Destination>,
     metrics: Arc<TraceMetrics>,
@@ -81,7 +79,7 @@ impl ApplicationSignals {
             settings.limiter.rotation(),
             Instant::now(),
         ));
-        let totals = Mutex::new(LruCache::sparse(MAX_CUMULATIVE_SERIES));
+        let totals = CumulativeTotals::new(MAX_CUMULATIVE_SERIES);
         Self {
             workloads,
             settings,
@@ -255,20 +253,12 @@ impl ApplicationSignals {
     ) -> Option<MetricValue> {
         match value {
             value if !metric.is_cumulative => Some(value),
-            MetricValue::Number(total) => {
+            MetricValue::Number(_) => {
                 let labels: BTreeSet<_> = pairs(&point.attributes)
                     .map(|(key, value)| (key, scalar(value)))
                     .collect();
                 let sender = (&identity.service, &identity.pod, point.start_nanoseconds);
-                let last = lock(&self.totals).put(
-                    Xxh3DefaultBuilder.hash_one((sender, &metric.name, labels)),
-                    total,
-                )?;
-                Some(MetricValue::Number(if total >= last {
-                    total - last
-                } else {
-                    total
-                }))
+                self.totals.delta((sender, &metric.name, labels), value)
             }
             _ => {
                 self.metrics
@@ -324,7 +314,7 @@ impl ApplicationSignals {
 }
 
 /// Yields now and then, so that the other listeners can run.
-async fn yield_periodically(number: usize) {
+pub(crate) async fn yield_periodically(number: usize) {
     if number % POINTS_BETWEEN_YIELDS == POINTS_BETWEEN_YIELDS - 1 {
         tokio::task::yield_now().await;
     }
@@ -332,7 +322,7 @@ async fn yield_periodically(number: usize) {
 
 /// Returns a data point's time in seconds. A time that CloudWatch would refuse is replaced by
 /// `now`.
-fn usable_time(nanoseconds: u64, now: i64) -> i64 {
+pub(crate) fn usable_time(nanoseconds: u64, now: i64) -> i64 {
     let stated = (nanoseconds / 1_000_000_000) as i64;
     if (-13 * 24 * 3600..3600).contains(&(stated - now)) {
         stated

@@ -29,6 +29,8 @@ pub struct SpanExporter {
     /// This is set on the ports of Application Signals, whose spans get the names that their
     /// metrics have.
     pub signals: Option<Arc<ApplicationSignals>>,
+    /// Spans are passed on as they are, and not as segments.
+    pub in_otlp_format: bool,
     pub metrics: Arc<TraceMetrics>,
 }
 
@@ -37,6 +39,8 @@ struct Conversion<'a> {
     encoding: Encoding,
     resource: SegmentResource,
     signals: Option<(&'a ApplicationSignals, ServiceIdentity)>,
+    /// The attributes that the agent adds to each span.
+    added: Vec<(&'static str, String)>,
     document: DocumentWriter,
     rejected: usize,
 }
@@ -83,6 +87,7 @@ impl SpanExporter {
             encoding,
             resource: SegmentResource::new(resource, &added),
             signals,
+            added,
             document: DocumentWriter::default(),
             rejected: 0,
         })
@@ -144,6 +149,11 @@ impl SpanExporter {
                         return Ok(Some(address.to_owned()));
                     }
                     signals.name_span(&mut view.dimensions, identity);
+                }
+                if self.in_otlp_format {
+                    let (id, document) = crate::transit::document(&view, &conversion.added)?;
+                    self.queue.push(id, document.as_bytes());
+                    return Ok(None);
                 }
                 view.write(&mut conversion.document, |id, document| {
                     self.queue.push(id, document.bytes())

@@ -137,6 +137,10 @@ impl Service {
                 "a call has 1 to 50 documents",
             )?;
             for document in request.trace_segment_documents {
+                if let Some(packed) = document.strip_prefix("T1S") {
+                    self.segments.push(unpack(packed)?);
+                    continue;
+                }
                 let segment =
                     validate(&document).map_err(|violation| format!("{violation}: {document}"))?;
                 match self
@@ -153,6 +157,18 @@ impl Service {
         }
         Ok(json!({"UnprocessedTraceSegments": unprocessed}))
     }
+}
+
+/// Decodes a document in OTLP's format, and returns it as OTLP's JSON.
+fn unpack(packed: &str) -> Result<Value, String> {
+    use base64::Engine as _;
+    use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
+    use prost::Message as _;
+
+    let bytes = base64::prelude::BASE64_STANDARD.decode(packed);
+    let bytes = bytes.map_err(|error| error.to_string())?;
+    let request = ExportTraceServiceRequest::decode(&*bytes).map_err(|error| error.to_string())?;
+    Ok(json!(request))
 }
 
 fn require(holds: bool, violation: &str) -> Result<(), String> {

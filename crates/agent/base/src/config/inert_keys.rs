@@ -17,12 +17,10 @@ const INERT: [&str; 7] = [
 ];
 
 /// These turn on something that is not supported, and are off by default.
-const SWITCHES: [&str; 5] = [
+const SWITCHES: [&str; 3] = [
     "logs.metrics_collected.kubernetes.jmx_container_insights",
-    "logs.metrics_collected.kubernetes.kueue_container_insights",
     "traces.insecure",
     "traces.local_mode",
-    "traces.transit_spans_in_otlp_format",
 ];
 
 /// Says whether ignoring `key` of this file changes nothing that is collected or sent.

@@ -30,6 +30,7 @@ pub struct MetricsCollected {
     pub kubernetes: Option<InsightsConfig>,
     pub prometheus: Option<metrics::Prometheus>,
     pub emf: Option<metrics::Emf>,
+    pub otlp: Option<traces::Otlp>,
     pub application_signals: Option<traces::SignalsConfig>,
     /// This older name counts only in a file that lacks the newer one.
     pub(super) app_signals: Option<traces::SignalsConfig>,

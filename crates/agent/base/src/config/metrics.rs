@@ -15,14 +15,14 @@ const UNITS: &str = "Seconds Microseconds Milliseconds Bytes Kilobytes Megabytes
                      Terabytes/Second Bits/Second Kilobits/Second Megabits/Second Gigabits/Second \
                      Terabits/Second Count/Second None";
 
-/// The keys under `metrics`, which apply to StatsD.
+/// The keys under `metrics`, which apply to StatsD and OTLP.
 #[derive(Default, Deserialize)]
 #[serde(default, expecting = "an object")]
 pub struct MetricsSection {
     pub namespace: Option<CloudWatchNamespace>,
     pub append_dimensions: Option<AppendDimensions>,
     pub aggregation_dimensions: Vec<Vec<String>>,
-    pub metrics_collected: StatsdCollected,
+    pub metrics_collected: CustomMetricSources,
 }
 
 /// The dimensions that are added to each metric. The values are fixed placeholders, such as
@@ -39,8 +39,9 @@ pub struct AppendDimensions {
 /// The keys under `metrics.metrics_collected`.
 #[derive(Default, Deserialize)]
 #[serde(default, expecting = "an object")]
-pub struct StatsdCollected {
+pub struct CustomMetricSources {
     pub statsd: Option<Statsd>,
+    pub otlp: Option<super::traces::Otlp>,
 }
 
 /// The keys under `metrics.metrics_collected.statsd`.

@@ -1,6 +1,7 @@
 //! The keys of the CloudWatch agent's JSON that concern traces and Application Signals.
 
 use std::num::{NonZeroU8, NonZeroU32};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use jiff::SignedDuration;
@@ -20,15 +21,16 @@ pub struct Traces {
     pub endpoint_override: Option<String>,
     pub region_override: Option<String>,
     pub credentials: Credentials,
+    pub transit_spans_in_otlp_format: bool,
 }
 
 /// The keys under `traces.traces_collected`. Each turns a listener on.
 #[derive(Default, Deserialize)]
 #[serde(default, expecting = "an object")]
 pub struct TracesCollected {
-    pub application_signals: Option<Empty>,
+    pub application_signals: Option<SignalSpans>,
     /// This older name counts only in a file that lacks the newer one.
-    pub(super) app_signals: Option<Empty>,
+    pub(super) app_signals: Option<SignalSpans>,
     pub xray: Option<XrayDaemon>,
     pub otlp: Option<Otlp>,
 }
@@ -37,7 +39,7 @@ impl TracesCollected {
     /// Turns on every listener for spans, at its default address.
     pub fn all() -> Self {
         Self {
-            application_signals: Some(Empty {}),
+            application_signals: Some(SignalSpans::default()),
             app_signals: None,
             xray: Some(XrayDaemon::default()),
             otlp: Some(Otlp::default()),
@@ -45,10 +47,20 @@ impl TracesCollected {
     }
 }
 
-/// An object whose presence is all that matters.
-#[derive(Deserialize)]
+/// The keys under `traces.traces_collected.application_signals`.
+#[derive(Default, Deserialize)]
+#[serde(default, expecting = "an object")]
+pub struct SignalSpans {
+    pub tls: Option<Tls>,
+}
+
+/// The PEM files with which a listener speaks TLS.
+#[derive(Clone, PartialEq, Deserialize)]
 #[serde(expecting = "an object")]
-pub struct Empty {}
+pub struct Tls {
+    pub cert_file: PathBuf,
+    pub key_file: PathBuf,
+}
 
 /// The keys under `xray`, for the listener that takes the X-Ray daemon's place.
 #[derive(Clone, Copy, Default, Deserialize)]
@@ -66,9 +78,10 @@ pub struct SamplingProxy {
 }
 
 /// The keys under `otlp`.
-#[derive(Clone, Copy, Default, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 #[serde(default, expecting = "an object")]
 pub struct Otlp {
+    pub tls: Option<Tls>,
     pub grpc_endpoint: Option<ListenAddress>,
     pub http_endpoint: Option<ListenAddress>,
 }
@@ -77,6 +90,7 @@ pub struct Otlp {
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, expecting = "an object")]
 pub struct SignalsConfig {
+    pub tls: Option<Tls>,
     pub hosted_in: Option<String>,
     pub limiter: LimiterConfig,
     pub rules: SignalRules,

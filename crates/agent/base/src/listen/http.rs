@@ -13,6 +13,7 @@ use tokio::sync::SemaphorePermit;
 use tokio_util::sync::CancellationToken;
 
 use super::{RateLimiter, Refusal, tcp};
+use crate::config::traces::Tls;
 
 /// Reads request bodies within a listener's rate limits, and bounds the memory of those being read
 /// or worked on.
@@ -82,9 +83,24 @@ pub async fn serve(
     routes: Router,
     stop: &CancellationToken,
 ) -> anyhow::Result<()> {
+    serve_with(address, rate_limiter, routes, None, stop).await
+}
+
+/// Does the same, over TLS if there are files for that. They are read once.
+pub async fn serve_with(
+    address: SocketAddr,
+    rate_limiter: Arc<RateLimiter>,
+    routes: Router,
+    tls: Option<&Tls>,
+    stop: &CancellationToken,
+) -> anyhow::Result<()> {
+    let tls = tls.map(super::tls::server_config).transpose()?;
     let server = Server::new(tcp(address).await?, routes)
         .with_connections(rate_limiter.limits.connections)
         .on_full(move || rate_limiter.refuse_connection())
         .until(stop);
-    Ok(server.serve().await?)
+    Ok(match tls {
+        Some(tls) => server.serve_tls(tls).await,
+        None => server.serve().await,
+    }?)
 }

@@ -15,6 +15,8 @@ mod journal;
 #[cfg(unix)]
 mod kubernetes;
 #[cfg(unix)]
+mod links;
+#[cfg(unix)]
 mod manual;
 #[cfg(unix)]
 mod metrics;

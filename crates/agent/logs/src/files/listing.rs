@@ -1,15 +1,19 @@
 //! Which files make up one log: the live ones and their rotated siblings, oldest first.
 
+mod links;
+
 use std::cmp::Reverse;
 use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Once};
+use std::time::SystemTime;
 use std::{fmt, fs, io};
 
 use globset::{GlobBuilder, GlobSet};
 use regex::Regex;
-use walkdir::WalkDir;
 
+use self::links::reroot;
 use super::fingerprint::{FileStat, ListedFile};
 
 /// Names the live files of one log, by a path or by a glob.
@@ -30,7 +34,20 @@ pub struct PathGlob {
     matcher: GlobSet,
     /// Files whose names match this are left out.
     blacklist: Option<Regex>,
+    /// Absolute links lead to places under this folder, where the node's file system is mounted.
+    pub root: PathBuf,
+    warned: Arc<Once>,
 }
+
+/// A file by the path that a pattern sees, and by the path at which the agent can open it.
+struct FoundFile {
+    named: PathBuf,
+    real: PathBuf,
+    is_link: bool,
+}
+
+/// Orders files: rotated ones by their number, and then live ones by their last write.
+type Age = (bool, Reverse<u32>, Option<SystemTime>);
 
 impl PathGlob {
     pub fn new(path: &Path, blacklist: Option<Regex>) -> Result<Self, globset::Error> {
@@ -72,6 +89,8 @@ impl PathGlob {
             rest,
             matcher: GlobSet::new([glob])?,
             blacklist,
+            root: PathBuf::new(),
+            warned: Arc::new(Once::new()),
         })
     }
 
@@ -85,94 +104,169 @@ impl PathGlob {
                 .is_some_and(|blacklist| blacklist.is_match(&name))
     }
 
-    fn candidates(&self) -> io::Result<Vec<PathBuf>> {
-        let mut paths = Vec::new();
-        for entry in WalkDir::new(&self.base).min_depth(1).max_depth(self.depth) {
-            match entry {
-                Ok(entry) => paths.push(entry.into_path()),
-                Err(error) if error.depth() == 0 => return if_missing(Err(error.into())),
+    /// Returns what lies below the base, down to the pattern's depth.
+    fn candidates(&self) -> io::Result<Vec<FoundFile>> {
+        let mut found = Vec::new();
+        let mut folders = vec![(self.base.clone(), reroot(&self.root, &self.base), 1)];
+        while let Some((named, real, depth)) = folders.pop() {
+            let entries = match fs::read_dir(real) {
+                Ok(entries) => entries,
+                Err(error) if depth == 1 => return if_missing(Err(error)),
                 // One unreadable folder below must not hide the others.
-                Err(_) => {}
+                Err(_) => continue,
+            };
+            for entry in entries.flatten() {
+                let Ok(kind) = entry.file_type() else {
+                    continue;
+                };
+                let is_link = kind.is_symlink();
+                let named = named.join(entry.file_name());
+                let mut real = entry.path();
+                if is_link {
+                    real = reroot(&self.root, &real);
+                }
+                // With `**`, a link to a folder could lead in a circle.
+                let enters = kind.is_dir() || is_link && self.depth < usize::MAX;
+                if enters && depth < self.depth {
+                    folders.push((named.clone(), real.clone(), depth + 1));
+                }
+                found.push(FoundFile {
+                    named,
+                    real,
+                    is_link,
+                });
             }
         }
-        Ok(paths)
+        Ok(found)
     }
 
-    /// Returns the paths that the matching logs have, or had before they were rotated.
-    pub fn live_paths(&self) -> io::Result<Vec<PathBuf>> {
-        let listed_files = LogFiles::Glob(self.clone()).list()?;
-        let live = |path: PathBuf| {
-            unrotated(&path)
+    /// Lists the matching files and their rotated siblings. A link's are beside its target.
+    fn aged(&self) -> io::Result<Vec<(Age, PathBuf, ListedFile)>> {
+        let candidates = self.candidates()?;
+        let mut files = aged(&candidates, |path| self.matches(path));
+        for FoundFile {
+            named,
+            real,
+            is_link,
+        } in &candidates
+        {
+            if !is_link || named == real || !self.matches(named) {
+                continue;
+            }
+            if !real.parent().is_some_and(Path::exists) {
+                self.warned.call_once(|| {
+                    let [link, target] = [named, real].map(|path| path.display());
+                    tracing::warn!("{link} leads to {target}, which is not there; is it mounted?");
+                });
+            } else {
+                let paths = entries(real.parent().unwrap_or(real)).unwrap_or_default();
+                let siblings = aged_siblings(real, &paths).into_iter();
+                let rotated = siblings.filter(|(.., listed)| listed.rotated);
+                files.extend(rotated.map(|(age, _, listed)| (age, named.clone(), listed)));
+            }
+        }
+        Ok(files)
+    }
+
+    /// Returns the paths that the matching logs have, or had before they were rotated, each with
+    /// the path at which the agent can open it.
+    pub fn live_paths(&self) -> io::Result<Vec<(PathBuf, PathBuf)>> {
+        let live = |(_, path, _): (Age, PathBuf, ListedFile)| {
+            let named = unrotated(&path)
                 .map(|(live, _)| live)
                 .filter(|live| self.matches(live))
-                .unwrap_or(path)
+                .unwrap_or(path);
+            let real = reroot(&self.root, &named);
+            (named, real)
         };
-        Ok(listed_files
-            .into_iter()
-            .map(|listed| live(listed.path))
-            .collect())
+        Ok(self.aged()?.into_iter().map(live).collect())
     }
 }
 
 impl LogFiles {
     /// Lists the live files and their rotated siblings, oldest first.
     pub fn list(&self) -> io::Result<Vec<ListedFile>> {
-        let paths = match self {
-            Self::File(path) => if_missing(entries(path.parent().unwrap_or(path)))?,
-            Self::Glob(pattern) => pattern.candidates()?,
-        };
-        Ok(self.select(&paths))
+        Ok(match self {
+            Self::File(path) => {
+                let paths = if_missing(entries(path.parent().unwrap_or(path)))?;
+                rotations_of(path, &paths)
+            }
+            Self::Glob(pattern) => oldest_first(pattern.aged()?),
+        })
     }
+}
 
-    /// Picks this log's files out of `paths`, and puts them in that order.
-    pub(super) fn select(&self, paths: &[PathBuf]) -> Vec<ListedFile> {
-        let all: HashSet<&PathBuf> = paths.iter().collect();
-        let mut listed_files = Vec::new();
-        for path in paths {
-            let rotations = unrotated(path)
-                .filter(|(live, _)| self.has(live))
-                .map(|(_, rotations)| rotations);
-            // While `x` exists, `x.gz` is either a copy of it or still being written.
-            let twin = || {
-                path.extension() == Some("gz".as_ref()) && all.contains(&path.with_extension(""))
-            };
-            if (rotations.is_none() && !self.has(path)) || twin() {
-                continue;
-            }
-            // A file that cannot be examined is still listed, so that opening it reports why.
-            let metadata = if_missing(fs::metadata(path).map(Some));
-            let stat = metadata.map(|found| {
-                found
-                    .filter(fs::Metadata::is_file)
-                    .as_ref()
-                    .map(FileStat::from)
-            });
-            if let Some(stat) = stat.unwrap_or(Some(FileStat::default())) {
-                let age = rotations.map_or((true, Reverse(0), stat.modified), |number| {
-                    (false, Reverse(number), None)
-                });
-                listed_files.push((
-                    age,
-                    ListedFile {
-                        path: path.clone(),
-                        stat,
-                        rotated: rotations.is_some(),
-                    },
-                ));
-            }
+/// Picks one live file and its rotations out of `paths`, oldest first.
+pub(super) fn rotations_of(live: &Path, paths: &[PathBuf]) -> Vec<ListedFile> {
+    oldest_first(aged_siblings(live, paths))
+}
+
+fn oldest_first(mut files: Vec<(Age, PathBuf, ListedFile)>) -> Vec<ListedFile> {
+    files.sort_by(|(age, _, listed), (other_age, _, other)| {
+        (age, &listed.path).cmp(&(other_age, &other.path))
+    });
+    // A pattern may match both a link and its target.
+    let mut seen = HashSet::new();
+    let files = files.into_iter().map(|(.., listed)| listed);
+    files
+        .filter(|listed| seen.insert(listed.path.clone()))
+        .collect()
+}
+
+fn aged_siblings(live: &Path, paths: &[PathBuf]) -> Vec<(Age, PathBuf, ListedFile)> {
+    let found = |path: &PathBuf| FoundFile {
+        named: path.clone(),
+        real: path.clone(),
+        is_link: false,
+    };
+    let candidates: Vec<_> = paths.iter().map(found).collect();
+    aged(&candidates, |path| path == live)
+}
+
+/// Picks the live files and their rotations, each with its age and the path that it was found by.
+fn aged(
+    candidates: &[FoundFile],
+    is_live: impl Fn(&Path) -> bool,
+) -> Vec<(Age, PathBuf, ListedFile)> {
+    let all: HashSet<&PathBuf> = candidates.iter().map(|found| &found.named).collect();
+    let mut listed_files = Vec::new();
+    for FoundFile {
+        named: path, real, ..
+    } in candidates
+    {
+        let rotations = unrotated(path)
+            .filter(|(live, _)| is_live(live))
+            .map(|(_, rotations)| rotations);
+        // While `x` exists, `x.gz` is either a copy of it or still being written.
+        let twin =
+            || path.extension() == Some("gz".as_ref()) && all.contains(&path.with_extension(""));
+        if (rotations.is_none() && !is_live(path)) || twin() {
+            continue;
         }
-        listed_files.sort_by(|(age, listed), (other_age, other)| {
-            (age, &listed.path).cmp(&(other_age, &other.path))
+        // A file that cannot be examined is still listed, so that opening it reports why.
+        let metadata = if_missing(fs::metadata(real).map(Some));
+        let stat = metadata.map(|found| {
+            found
+                .filter(fs::Metadata::is_file)
+                .as_ref()
+                .map(FileStat::from)
         });
-        listed_files.into_iter().map(|(_, listed)| listed).collect()
-    }
-
-    fn has(&self, path: &Path) -> bool {
-        match self {
-            Self::File(live) => live == path,
-            Self::Glob(pattern) => pattern.matches(path),
+        if let Some(stat) = stat.unwrap_or(Some(FileStat::default())) {
+            let age = rotations.map_or((true, Reverse(0), stat.modified), |number| {
+                (false, Reverse(number), None)
+            });
+            listed_files.push((
+                age,
+                path.clone(),
+                ListedFile {
+                    path: real.clone(),
+                    stat,
+                    rotated: rotations.is_some(),
+                },
+            ));
         }
     }
+    listed_files
 }
 
 impl fmt::Display for LogFiles {

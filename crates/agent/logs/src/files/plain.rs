@@ -187,13 +187,13 @@ impl Discovery for PlainFileDiscovery {
                             format_args!("cannot list files for {prefix}: {error}"),
                         )
                     };
-                    for path in input
+                    for (named, path) in input
                         .pattern
                         .live_paths()
                         .inspect_err(report)
                         .unwrap_or_default()
                     {
-                        let stream = self.stream_of(&path, prefix, separator);
+                        let stream = self.stream_of(&named, prefix, separator);
                         self.add(input, &stream, Some(path), sources, context.now);
                     }
                 }

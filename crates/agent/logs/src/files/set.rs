@@ -11,7 +11,7 @@ use joiner_agent_base::delivery::source::{Backlog, SourceContext};
 
 use super::fingerprint::{FileCheckpoint, FileStat, ListedFile, OpenFile};
 use super::generation::Generation;
-use super::listing::{LogFiles, if_missing, unrotated};
+use super::listing::{LogFiles, if_missing, rotations_of, unrotated};
 use super::pool::{FilePool, GzipTurn};
 use super::window::{Advance, ReadWindow, WindowPart};
 
@@ -259,7 +259,7 @@ impl FileSet {
         };
         let paths = if_missing(self.pool.folders.namesakes(live, self.last_listed));
         self.last_listed = Some(Instant::now());
-        Ok(self.listing.select(&paths?))
+        Ok(rotations_of(live, &paths?))
     }
 
     /// Says whether a listed file already belongs to a generation, and if so notes that. `previous`

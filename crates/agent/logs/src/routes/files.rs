@@ -41,8 +41,8 @@ impl RoutedFileDiscovery {
         }
     }
 
-    fn add(&self, path: PathBuf, sources: &mut Sources, now: Instant) {
-        let on_node = path_on_node(&self.host, &path);
+    fn add(&self, (named, path): (PathBuf, PathBuf), sources: &mut Sources, now: Instant) {
+        let on_node = path_on_node(&self.host, &named);
         let key = self.route.key(&format!("file/{on_node}"));
         let input = self.route.entry.files.as_ref();
         let excluded = input.is_some_and(|input| input.exclude.0.is_match(&on_node));

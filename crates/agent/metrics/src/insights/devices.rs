@@ -13,6 +13,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use joiner_agent_base::context::AgentContext;
+use joiner_agent_base::emf::MetricValue;
 use joiner_agent_base::pod::LocalPod;
 
 use self::exporters::DeviceExporter;
@@ -26,6 +27,8 @@ const NEURON_TOPIC: &str = "Neuron metrics";
 /// This bounds the memory that an exporter's answer can make the agent use.
 const MAX_DEVICES: usize = 1024;
 
+type Samples = BTreeMap<String, Vec<f64>>;
+
 /// The measurements of one device at one time.
 #[derive(Debug)]
 pub struct Device {
@@ -33,6 +36,8 @@ pub struct Device {
     pub tags: BTreeMap<&'static str, String>,
     /// The values by metric name, without the prefix `node_`, `pod_` or `container_`.
     pub values: BTreeMap<String, f64>,
+    /// Earlier values of the same interval, if the device is sampled more often than it is reported.
+    pub samples: Samples,
     /// The pairs of extended resource and device id under which the kubelet may have allocated the
     /// device.
     pub resource_ids: Vec<(&'static str, String)>,
@@ -48,8 +53,25 @@ impl Device {
             kind,
             tags: tags.into_iter().collect(),
             values: BTreeMap::new(),
+            samples: Samples::new(),
             resource_ids: Vec::new(),
             containers: BTreeSet::new(),
+        }
+    }
+
+    /// Returns a metric's value, which is a distribution if it has been sampled more than once.
+    pub fn reading(&self, name: &str, value: f64) -> MetricValue {
+        let Some(earlier) = self.samples.get(name) else {
+            return value.into();
+        };
+        let mut all: Vec<_> = earlier.iter().copied().chain([value]).collect();
+        all.sort_by(f64::total_cmp);
+        let equal = all.chunk_by(|one, next| one == next);
+        MetricValue::Distribution {
+            buckets: equal.map(|same| (same[0], same.len() as f64)).collect(),
+            sum: all.iter().sum(),
+            min: all[0],
+            max: all[all.len() - 1],
         }
     }
 
@@ -75,6 +97,8 @@ fn bounded_entry<K: Ord, V>(
 pub struct DeviceCollector {
     nvml: gpu::NvmlReader,
     adapters: efa::EfaReader,
+    /// What the GPUs have shown since the last report, by their tags.
+    gpu_samples: BTreeMap<BTreeMap<&'static str, String>, Samples>,
 }
 
 impl DeviceCollector {
@@ -98,7 +122,12 @@ impl DeviceCollector {
                     .read(&context.host, rates, started.elapsed().as_secs_f64())
                     .await,
             );
-            devices.extend(reported(context, GPU_TOPIC, self.gpus(context, pods).await));
+            let mut samples = std::mem::take(&mut self.gpu_samples);
+            let gpus: Vec<Device> = reported(context, GPU_TOPIC, self.gpus(context, pods).await);
+            devices.extend(gpus.into_iter().map(|gpu| Device {
+                samples: samples.remove(&gpu.tags).unwrap_or_default(),
+                ..gpu
+            }));
             devices.extend(reported(
                 context,
                 NEURON_TOPIC,
@@ -132,6 +161,26 @@ impl DeviceCollector {
         }
         devices.retain(|device| !device.values.is_empty());
         devices
+    }
+
+    /// Samples the GPUs between two reports, if the configuration asks for that. It never returns.
+    pub async fn keep_sampling_gpus(&mut self, context: &AgentContext) {
+        let Some(interval) = context.config.gpu_interval() else {
+            return std::future::pending().await;
+        };
+        loop {
+            tokio::time::sleep(interval).await;
+            let pods = crate::kubernetes::pods(context);
+            // The next report meets a failure too, and names it.
+            for gpu in self.gpus(context, &pods).await.unwrap_or_default() {
+                if let Some(samples) = bounded_entry(&mut self.gpu_samples, gpu.tags, Samples::new)
+                {
+                    for (name, value) in gpu.values {
+                        samples.entry(name).or_default().push(value);
+                    }
+                }
+            }
+        }
     }
 
     /// Measures the GPUs. dcgm-exporter is preferred to NVML, because only it reports the tensor

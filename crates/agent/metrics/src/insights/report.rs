@@ -187,10 +187,10 @@ impl InsightsReport<'_> {
             }
         }
         let finish = |mut builder: RecordBuilder| {
-            device
-                .values
-                .iter()
-                .for_each(|(name, value)| builder.put(name, *value));
+            for (name, value) in &device.values {
+                let metric = builder.level.metric(name);
+                builder.record.number(&metric, device.reading(name, *value));
+            }
             for (key, value) in &device.tags {
                 builder.record.text(key, value);
             }

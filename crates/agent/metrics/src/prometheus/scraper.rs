@@ -361,8 +361,10 @@ impl Scraper {
             return;
         }
         for record in records {
-            let destination =
-                Destination::for_metrics(&self.group, record.get_text("job").unwrap_or("default"));
+            let destination = Destination::for_metrics(
+                &self.group,
+                record.get_text("job").unwrap_or(&self.job.job_name),
+            );
             self.sink.room().await;
             self.sink.send(&destination, record);
         }

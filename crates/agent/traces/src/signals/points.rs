@@ -63,6 +63,10 @@ pub struct OtlpMetric<'a> {
     pub name: String,
     /// CloudWatch's name for the unit, which is empty if it has none.
     pub unit: &'static str,
+    /// The unit as the SDK spelt it.
+    pub stated_unit: String,
+    /// Whether a histogram with explicit bounds keeps its buckets, and not only its statistics.
+    pub keeps_buckets: bool,
     /// Whether each value is a total since the process started, and not a delta or a gauge.
     pub is_cumulative: bool,
     pub points: Vec<&'a [u8]>,
@@ -92,6 +96,8 @@ impl<'a> OtlpMetric<'a> {
                 let points = encoding.parts(data, Field(1, "dataPoints"))?;
                 return Ok(Some(Self {
                     unit: unit(&head.unit),
+                    stated_unit: head.unit,
+                    keeps_buckets: false,
                     name: head.name,
                     is_cumulative,
                     points,
@@ -122,6 +128,7 @@ impl<'a> OtlpMetric<'a> {
         }
         let point = match self.kind {
             MetricKind::Gauge | MetricKind::Sum => point!(NumberDataPoint, number),
+            MetricKind::Histogram if self.keeps_buckets => point!(HistogramDataPoint, bucketed),
             MetricKind::Histogram => point!(HistogramDataPoint, statistics),
             MetricKind::Exponential => point!(ExponentialHistogramDataPoint, distribution),
         };
@@ -173,6 +180,31 @@ fn statistics(point: &HistogramDataPoint) -> Option<MetricValue> {
         sum,
         min,
         max,
+    })
+}
+
+/// Converts a histogram with explicit bounds. Each bucket is represented by its midpoint, and the
+/// two open ones by their bound.
+fn bucketed(point: &HistogramDataPoint) -> Option<MetricValue> {
+    let bounds = &point.explicit_bounds;
+    if bounds.is_empty() || point.bucket_counts.len() != bounds.len() + 1 {
+        return statistics(point);
+    }
+    let middle = |index: usize| {
+        let upper = bounds[index.min(bounds.len() - 1)];
+        f64::midpoint(bounds[index.saturating_sub(1)], upper)
+    };
+    let counts = point.bucket_counts.iter().enumerate();
+    let buckets: Vec<_> = counts
+        .filter(|(_, count)| **count > 0)
+        .map(|(index, count)| (middle(index), *count as f64))
+        .collect();
+    let (lowest, highest) = (buckets.first()?.0, buckets.last()?.0);
+    Some(MetricValue::Distribution {
+        sum: point.sum?,
+        min: point.min.unwrap_or(lowest),
+        max: point.max.unwrap_or(highest),
+        buckets,
     })
 }
 

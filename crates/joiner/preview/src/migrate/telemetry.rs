@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use joiner_agent_base::config::{ConfigFile, variables};
 use joiner_agent_base::host::Host;
 use joiner_agent_metrics::prometheus::config::{PrometheusConfig, ScrapeConfig};
-use joiner_agent_traces::listeners::ListenerAddresses;
+use joiner_agent_traces::listeners::{ListenerAddresses, for_custom_metrics};
 use serde_json::{Value, json};
 
 use super::chart::ChartValues;
@@ -66,6 +66,8 @@ impl Telemetry {
         let traces = ListenerAddresses::new(&self.config);
         let signals = (traces.signal_spans || traces.signal_metrics).then_some(traces.signals);
         let tcp = signals.into_iter().chain(traces.otlp).flatten();
+        let custom = for_custom_metrics(&self.config).into_iter();
+        let tcp = tcp.chain(custom.map(|listener| listener.address));
         let tcp = tcp.chain(traces.proxy).map(|address| (address.port, "TCP"));
         let udp = traces.daemon.map(|address| (address.port, "UDP"));
         let metrics = joiner_agent_metrics::sent::ports(&self.config);

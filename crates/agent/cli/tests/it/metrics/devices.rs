@@ -437,3 +437,30 @@ fn exporters_are_scraped_where_they_run_and_one_that_dies_costs_only_its_own() {
     let before = queue();
     joiner_testbed::until("the other devices' metrics", || queue() > before + 1);
 }
+
+#[test]
+fn gpus_that_are_sampled_between_reports_are_sent_as_distributions() {
+    let site = crate::running::Site::new();
+    super::machine::write_node(site.node.root(), 1);
+    let scrapes = std::sync::Arc::new(std::sync::atomic::AtomicU64::new(0));
+    let page = move || async move {
+        let busy = scrapes.fetch_add(1, std::sync::atomic::Ordering::Relaxed) % 2;
+        let labels = r#"gpu="0",UUID="GPU-0",device="nvidia0""#;
+        format!("DCGM_FI_DEV_GPU_UTIL{{{labels}}} {}\n", 10 + 80 * busy)
+    };
+    let exporter = joiner_testbed::Loopback::serve(axum::Router::new().fallback(page));
+    let insights = serde_json::json!({
+        "enhanced_container_insights": true,
+        "metrics_collection_interval": 3,
+        "accelerated_compute_gpu_metrics_collection_interval": 1,
+    });
+    let config = serde_json::json!({
+        "logs": {"metrics_collected": {"kubernetes": insights}},
+        "joiner": {"metrics": {"exporters": {"dcgm": exporter.endpoint()}}},
+    });
+    let _agent = super::Agent::start(&site, &config, &[]);
+    joiner_testbed::until("a report with both readings", || {
+        let points = super::points(&site, "node_gpu_utilization", &[("ClusterName", "c")]);
+        (points.iter()).any(|point| point.value["Values"] == serde_json::json!([10, 90]))
+    });
+}

@@ -239,6 +239,21 @@ fn karpenters_values_keep_their_meaning() {
 }
 
 #[test]
+fn the_service_lists_each_port_of_otlp_metrics_once() {
+    let config = json!({
+        "logs": {"metrics_collected": {"otlp": {"http_endpoint": "0.0.0.0:2345"}}},
+        "metrics": {"metrics_collected": {"otlp": {}}},
+        "traces": {"traces_collected": {"otlp": {"http_endpoint": ":4000"}}},
+    });
+    let values =
+        json!({"clusterName": "a", "crds": {"enabled": false}, "agent": {"config": config}});
+    let rendered = render("joiner", "", &values.to_string());
+    let ports = rendered.get("Service", "cloudwatch-agent")["spec"]["ports"].as_array();
+    let numbers = ports.unwrap().iter().map(|port| port["port"].clone());
+    assert_eq!(Value::from_iter(numbers), json!([4317, 4000, 2345, 4318]));
+}
+
+#[test]
 fn every_agent_gets_the_prometheus_file_its_credentials_and_rights() {
     let jobs = json!({"scrape_configs": [{"job_name": "a", "metrics_path": "/{{ x }}"}]});
     let values = |jobs: Value| {
