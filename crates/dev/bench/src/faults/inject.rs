@@ -98,15 +98,16 @@ impl RunningCluster {
     /// Makes the leader's watches expire. A changed CRD gets a new watch cache, which cannot serve
     /// the resource versions that its old watches had reached.
     fn expire_watches(&mut self) {
-        let leader = self.replicas.leader(&self.cluster);
-        let lists = |run: &Self| {
+        let lists = |run: &Self, leader: usize| {
             let lines = run.replicas.slots[leader]
                 .iter()
                 .flat_map(|replica| replica.log_lines());
             lines.filter(|line| line["message"] == "listing").count()
         };
-        let before = lists(self);
         until("a watch to expire", || {
+            // On a busy machine, the leader may lose its Lease meanwhile.
+            let leader = self.replicas.leader(&self.cluster);
+            let before = lists(self, leader);
             let patch = json!({
                 "spec": {
                     "names": {"categories": ["karpenter", format!("c{}", self.random.u32(..))]},
@@ -125,7 +126,7 @@ impl RunningCluster {
                 .concat(),
             );
             std::thread::sleep(Duration::from_secs(8));
-            lists(self) > before
+            lists(self, leader) > before
         });
     }
 
