@@ -10,8 +10,9 @@ pub(crate) enum Piece<'a> {
     Text(&'a str),
     Field(FieldPath),
     Tag,
-    /// One of the parts between the tag's dots, counted from 0.
-    TagPart(usize),
+    /// One of the parts between the tag's dots, counted from 0, and the text that stands in for it
+    /// if the tag is too short.
+    TagPart(usize, Option<&'a str>),
     /// A group of the expression of a `rewrite_tag` rule.
     Group(usize),
 }
@@ -32,7 +33,7 @@ pub(crate) fn template<'a>(text: &'a str, line: &Line) -> Result<Vec<Piece<'a>>>
             } else if let Some(after) = after.strip_prefix("TAG[") {
                 let (number, after) = after.split_once(']').ok_or_else(unreadable)?;
                 let number = number.parse().map_err(|_| unreadable())?;
-                (Piece::TagPart(number), after)
+                (Piece::TagPart(number, Some("")), after)
             } else if let Some(after) = after.strip_prefix("TAG") {
                 (Piece::Tag, after)
             } else {
@@ -61,7 +62,7 @@ pub(crate) fn older_template<'a>(text: &'a str, line: &Line) -> Result<Vec<Piece
             ("tag", _) => Piece::Tag,
             // The plugin splits a tag into ten parts at most, of which the last is all the rest.
             (_, Some(number)) => match number.parse() {
-                Ok(number @ 0..9) => Piece::TagPart(number),
+                Ok(number @ 0..9) => Piece::TagPart(number, None),
                 _ => return Err(unknown()),
             },
             ("uuid" | "ecs_task_id" | "ecs_cluster" | "ecs_task_arn", _) => return Err(unknown()),

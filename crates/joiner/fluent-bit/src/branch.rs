@@ -25,6 +25,15 @@ pub(crate) enum Source {
     Journal(Value),
 }
 
+/// How far `fluentbit.io/exclude` counts, from least to most.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum OptOut {
+    Ignored,
+    /// It counts only where it covers both streams of a container.
+    ByContainer,
+    ByStream,
+}
+
 /// A route in the making.
 #[derive(Debug, Clone)]
 pub(crate) struct Branch {
@@ -35,7 +44,9 @@ pub(crate) struct Branch {
     /// The key that still holds each line as it was read. The agent joins lines before its steps,
     /// so a `multiline` filter can be carried over only while there is such a key.
     pub line_key: Option<String>,
-    pub exclude_annotation: bool,
+    /// The records have the key `stream`, by which the `kubernetes` filter picks annotations.
+    pub has_stream: bool,
+    pub opt_out: OptOut,
     /// The `rewrite_tag` rules that have led here.
     pub rewrites: Vec<Line>,
     /// The conditions whose outcome is the same for all the records.
@@ -51,7 +62,8 @@ impl Branch {
             steps: Vec::new(),
             multiline: None,
             line_key: None,
-            exclude_annotation: false,
+            has_stream: false,
+            opt_out: OptOut::Ignored,
             rewrites: Vec::new(),
             decided: Vec::new(),
             variables: 0,
@@ -105,8 +117,8 @@ impl Branch {
     }
 
     /// Returns one of the parts between the tag's dots. Unless the tag's known start has it, a
-    /// step is added that finds it. It has no value if the tag is too short.
-    pub fn tag_part(&mut self, number: usize) -> Part {
+    /// step is added that finds it. If the tag is too short, it is `otherwise` or has no value.
+    pub fn tag_part(&mut self, number: usize, otherwise: Option<&str>) -> Part {
         let (start, is_whole) = self.tag.known_start();
         let known: Vec<_> = start.split('.').collect();
         if number < known.len() - usize::from(!is_whole) {
@@ -115,6 +127,8 @@ impl Branch {
         let name = self.new_variable();
         let expression = format!(r"^(?:[^.]*\.){{{number}}}(?<{name}>[^.]*)");
         let capture = json!({"value": self.tag.template(), "matches": expression});
+        self.steps
+            .extend(otherwise.map(|text| json!({"let": {&name: text}})));
         self.steps.push(json!({"capture": capture}));
         let sample = self.tag.sample();
         let sample = sample.as_ref().and_then(|tag| tag.split('.').nth(number));
@@ -129,7 +143,7 @@ impl Branch {
                 Piece::Text(text) => parts.push(Part::Text((*text).to_owned())),
                 Piece::Field(path) => parts.push(Part::open(format!("{{record.{path}}}"), None)),
                 Piece::Tag => parts.extend_from_slice(self.tag.parts()),
-                Piece::TagPart(number) => parts.push(self.tag_part(*number)),
+                Piece::TagPart(number, otherwise) => parts.push(self.tag_part(*number, *otherwise)),
                 Piece::Group(_) => return Err(line.blocker("there is no group to refer to here")),
             }
         }
@@ -168,8 +182,11 @@ impl Branch {
         if let Some(multiline) = self.multiline {
             put("multiline", multiline);
         }
-        if self.exclude_annotation {
+        if self.opt_out != OptOut::Ignored {
             put("exclude_annotation", true.into());
+        }
+        if self.opt_out == OptOut::ByContainer {
+            put("exclude_by_stream", false.into());
         }
         put("steps", self.steps.into());
         route

@@ -38,7 +38,7 @@ pub(crate) fn apply(filter: &Section, branch: &mut Branch, context: &mut Context
         "content_modifier" => (fields::content_modifier(filter)?, false),
         "type_converter" => (fields::type_converter(filter)?, false),
         "nest" => (fields::nest(filter)?, false),
-        "parser" => (parser(filter, context)?, false),
+        "parser" => (parser(filter, branch, context)?, false),
         // It only prints the records.
         "stdout" => return Ok(()),
         _ => return Err(filter.head().blocker("the agent has no such filter")),
@@ -73,7 +73,7 @@ fn aws(filter: &Section) -> Result<Vec<Value>> {
     Ok(step.into_iter().collect())
 }
 
-fn parser(filter: &Section, context: &mut Context) -> Result<Vec<Value>> {
+fn parser(filter: &Section, branch: &mut Branch, context: &mut Context) -> Result<Vec<Value>> {
     filter.allow_only(&[
         "key_name parser preserve_key reserve_data unescape_key",
         MATCH,
@@ -86,6 +86,7 @@ fn parser(filter: &Section, context: &mut Context) -> Result<Vec<Value>> {
     if names.is_empty() {
         return Err(filter.head().blocker("none of its parsers is defined"));
     }
+    branch.has_stream |= names.iter().any(|it| context.parsers.finds_stream(it));
     let keep_others = filter.flag("reserve_data", false)?;
     let (field, keep_field) = match key.text()? {
         // With a record accessor, Fluent Bit treats the parsed field like the others.

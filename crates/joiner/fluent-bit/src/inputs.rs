@@ -331,6 +331,7 @@ fn read_lines(branch: &mut Branch, input: &Section, context: &mut Context) -> Re
         return match (&mut branch.source, names[0]) {
             (Source::Containers { raw_lines, .. }, "cri") => {
                 *raw_lines = false;
+                branch.has_stream = true;
                 branch.line_key = Some("log".to_owned());
                 Ok(())
             }
@@ -369,6 +370,7 @@ fn read_lines(branch: &mut Branch, input: &Section, context: &mut Context) -> Re
         && let Some(name) = context.parsers.carry(parser)?
     {
         is_parsed = true;
+        branch.has_stream = context.parsers.finds_stream(&name);
         steps.push(json!({"parse": {"field": top(key), "parsers": [name], "keep_field": false}}));
     }
     if !is_parsed {

@@ -83,6 +83,15 @@ impl<'a> Parsers<'a> {
         Ok(Some(name.to_owned()))
     }
 
+    /// Says whether a parser that has been carried over makes the field `stream`.
+    pub fn finds_stream(&self, name: &str) -> bool {
+        let has_group = |entry: &Value| {
+            let expression = entry["regex"].as_str().unwrap_or_default();
+            expression.contains("<stream>")
+        };
+        self.used.get(name).map_or(name == "cri", has_group)
+    }
+
     /// Carries over every parser that a pod could name in its annotation, and returns their names
     /// as the agent's wildcards. Which of them pods do name is not known here.
     pub fn carry_all(&mut self, switch: &Property, findings: &mut Vec<Finding>) -> Vec<String> {

@@ -48,6 +48,9 @@ pub struct RouteEntry {
     /// annotation `fluentbit.io/exclude[_STREAM][-CONTAINER]`.
     #[serde(default)]
     pub exclude_annotation: bool,
+    /// With `false`, that annotation counts only if it covers both streams of a container, as in a
+    /// Fluent Bit whose records do not name their stream.
+    pub exclude_by_stream: Option<bool>,
     /// The runtime's prefix is left on each line, and partial lines are not joined. A container's
     /// record then begins as `{"log"}`, and otherwise as `{"time", "stream", "_p", "log"}`.
     #[serde(default)]

@@ -14,6 +14,7 @@ use super::origin::Origin;
 pub use super::record::Event;
 use super::record::Record;
 use super::value::{Fields, Value, unescaped};
+use crate::record::Stream;
 
 /// A source gives way to the others after this long. A usual turn takes a few milliseconds.
 const LONGEST_TURN: Duration = Duration::from_millis(50);
@@ -73,7 +74,12 @@ impl<'w> RouteWriter<'w> {
         if !route.takes_text(text) {
             return;
         }
-        if route.entry.exclude_annotation && self.origin.has_opted_out(event.stream) {
+        let has_opted_out = |stream| self.origin.has_opted_out(stream);
+        if route.entry.exclude_annotation
+            && has_opted_out(event.stream)
+            && (route.entry.exclude_by_stream != Some(false)
+                || Stream::BOTH.into_iter().all(has_opted_out))
+        {
             batcher.filtered += 1;
             return;
         }

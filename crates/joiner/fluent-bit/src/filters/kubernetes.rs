@@ -7,7 +7,7 @@
 use serde_json::{Value, json};
 
 use crate::accessor::top;
-use crate::branch::Branch;
+use crate::branch::{Branch, OptOut};
 use crate::document::{Property, Section};
 use crate::expression::Expression;
 use crate::finding::{Result, Severity};
@@ -90,8 +90,15 @@ pub(super) fn steps(
         Reading::Lengthened(start) => from_tag(&start),
         Reading::Wrong => return Err(line.blocker("this prefix cuts into the names of pods")),
     };
-    branch.exclude_annotation |= finds_pod && filter.flag("k8s-logging.exclude", false)?;
-    let merge = merge(filter, finds_pod, context)?;
+    // For a record that names no stream, the filter needs both streams to have opted out, and never
+    // uses the pod's parser.
+    if finds_pod && filter.flag("k8s-logging.exclude", false)? {
+        branch.opt_out = branch.opt_out.max(match branch.has_stream {
+            true => OptOut::ByStream,
+            false => OptOut::ByContainer,
+        });
+    }
+    let merge = merge(filter, finds_pod && branch.has_stream, context)?;
     Ok(merge.into_iter().chain(metadata).collect())
 }
 
@@ -146,7 +153,7 @@ fn from_tag(before_pod: &str) -> Vec<Value> {
     vec![json!({"remove": ["kubernetes"]}), json!({"set": fields})]
 }
 
-fn merge(filter: &Section, finds_pod: bool, context: &mut Context) -> Result<Option<Value>> {
+fn merge(filter: &Section, pods_may_choose: bool, context: &mut Context) -> Result<Option<Value>> {
     if !filter.flag("merge_log", false)? {
         return Ok(None);
     }
@@ -164,7 +171,7 @@ fn merge(filter: &Section, finds_pod: bool, context: &mut Context) -> Result<Opt
     }
     if let Some(switch) = filter.get("k8s-logging.parser")
         && switch.flag()?
-        && finds_pod
+        && pods_may_choose
     {
         let names = context.parsers.carry_all(switch, &mut context.findings);
         parse["annotation_parsers"] = names.into();

@@ -82,7 +82,7 @@ fn new_tag(
                 parts.extend_from_slice(branch.tag.parts());
                 continue;
             }
-            Piece::TagPart(number) => branch.tag_part(number),
+            Piece::TagPart(number, _) => branch.tag_part(number, None),
             Piece::Field(path) => Part::open(format!("{{record.{path}}}"), Some(sample(&path))),
             Piece::Group(number) => {
                 if !std::mem::replace(&mut has_captured, true) {
