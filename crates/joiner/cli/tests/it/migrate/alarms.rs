@@ -74,19 +74,13 @@ fn alarms_that_would_lose_their_data_are_named() {
     let account = StrictAws::with_moto(&[]);
     account.set_rate_factor(10.0);
     put_alarms(&account);
-    let check = |objects: Vec<Value>, args: &[&str], monitoring: &str| {
+    let check = |objects: Vec<Value>, args: &[&str]| {
         let mut command = joiner(&["migrate", "check", "-f-", "--from-account", "-ojson"]);
         command
             .args(args)
-            .envs(joiner_testbed::aws_variables(&account.endpoint()))
-            .env("AWS_ENDPOINT_URL_CLOUDWATCH", monitoring)
-            .env(
-                "AWS_ENDPOINT_URL_CLOUDWATCH_LOGS",
-                account.moto().endpoint(),
-            );
+            .envs(joiner_testbed::aws_variables(&account.endpoint()));
         run(&mut command, list_of(objects))
     };
-    let moto = account.moto().endpoint();
     let named = |report: &Value, id| {
         let names = messages(report, id).into_iter();
         let mut names: Vec<_> = names.filter_map(|it| it.split(' ').nth(2)).collect();
@@ -94,7 +88,7 @@ fn alarms_that_would_lose_their_data_are_named() {
         names.join(" ")
     };
 
-    let ran = check(shop(), &[], &moto);
+    let ran = check(shop(), &[]);
     let report = ran.json();
     assert_eq!(ran.code, 0, "{ran:#?}");
     assert_eq!(named(&report, "idle-alarm"), "enhanced");
@@ -106,24 +100,20 @@ fn alarms_that_would_lose_their_data_are_named() {
 
     // The chart's default has Container Insights, and nothing else that the old stack had.
     let default = values_file(&json!({"clusterName": "shop"}));
-    let report = check(
-        shop(),
-        &["--with-values", default.path().to_str().unwrap()],
-        &moto,
-    )
-    .json();
+    let report = check(shop(), &["--with-values", default.path().to_str().unwrap()]).json();
     assert_eq!(named(&report, "alarm"), "embedded filtered scraped statsd");
     assert_eq!(messages(&report, "metric-filter").len(), 1);
 
     // Where the old configuration cannot be read, its usual namespaces and its ports tell.
     let mut unread = shop().split_off(3);
     unread.push(karpenter("1.8.2", variables(&[("CLUSTER_NAME", "shop")])));
-    let report = check(unread, &[], &moto).json();
+    let report = check(unread, &[]).json();
     assert_eq!(named(&report, "alarm"), "embedded filtered scraped statsd");
 
-    let unanswered = check(shop(), &[], &account.endpoint());
+    account.deny("logs:DescribeMetricFilters");
+    let denied = check(shop(), &[]);
     assert!(
-        unanswered.code == 3 && unanswered.stderr.contains("cloudwatch:DescribeAlarms"),
-        "{unanswered:#?}"
+        denied.code == 3 && denied.stderr.contains("logs:DescribeMetricFilters"),
+        "{denied:#?}"
     );
 }

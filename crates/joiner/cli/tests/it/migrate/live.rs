@@ -8,6 +8,7 @@ use super::*;
 
 const DEPLOYMENT: &str = "/apis/apps/v1/namespaces/kube-system/deployments/karpenter";
 const ACCOUNT: &str = "/api/v1/namespaces/kube-system/serviceaccounts/scaler";
+const TAKE_OVER: &str = "--take-ownership --server-side=true --force-conflicts";
 
 fn helm(cluster: &Cluster, args: &str) {
     let mut command = with_helm("helm", &cluster.kubeconfig());
@@ -19,7 +20,7 @@ fn helm(cluster: &Cluster, args: &str) {
 }
 
 /// Installs Karpenter as the release `nodes`, whose name does not tell Joiner's chart that it is
-/// Karpenter's.
+/// Karpenter's. It is applied as Helm 3 would, which installed most releases.
 fn install_karpenter(cluster: &Cluster) {
     let chart = cluster.folder().join("karpenter");
     let role = json!({"eks.amazonaws.com/role-arn": "arn:aws:iam::1:role/scaler"});
@@ -46,7 +47,10 @@ fn install_karpenter(cluster: &Cluster) {
         karpenter("1.8.2", env).to_string(),
     )
     .unwrap();
-    helm(cluster, &format!("install nodes {}", chart.display()));
+    helm(
+        cluster,
+        &format!("install nodes --server-side=false {}", chart.display()),
+    );
 }
 
 fn apply_with_status(cluster: &Cluster, objects: &[Value]) {
@@ -147,7 +151,7 @@ fn a_live_cluster_is_checked_switched_and_switched_back() {
     let files = format!("-f {} -f {}", own_values.display(), values.display());
     helm(
         &cluster,
-        &format!("upgrade nodes charts/joiner {files} --take-ownership --force-conflicts"),
+        &format!("upgrade nodes charts/joiner {files} {TAKE_OVER}"),
     );
     let pod = cluster.get(DEPLOYMENT).unwrap()["spec"]["template"]["spec"].take();
     let option = |flag| {
