@@ -10,7 +10,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use itertools::Itertools;
-use joiner_model::{NodePhase, Plan, Pod, Snapshot, StateNode, Unplaced};
+use joiner_model::{NodePhase, Plan, Pod, PodSpec, Snapshot, StateNode, Unplaced};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::domain_counts::DomainCounts;
@@ -38,16 +38,26 @@ pub fn plan(snapshot: &Snapshot, place: impl Fn(&Snapshot) -> Plan) -> Plan {
     let is_displaced = |pod: &Pod| displaced.contains(&(&pod.namespace, &pod.name));
     let mut rest = Cow::Borrowed(snapshot);
     let mut stuck = Vec::new();
-    for _ in 0..MAX_REPLANS {
-        let unplaced = plan.unplaced.iter().flat_map(|left| &left.pods);
-        let staying = unplaced.filter(|pod| is_displaced(pod)).collect_vec();
-        if !may_interfere(&staying, &plan) {
+    for round in 0..MAX_REPLANS {
+        let unplaced = || plan.unplaced.iter().flat_map(|left| &left.pods);
+        let mut staying = unplaced().filter(|pod| is_displaced(pod)).collect_vec();
+        if round == 0 {
+            drop_dependants(&mut staying);
+        }
+        let kinds = staying.iter().copied().unique_by(|pod| kind_of(pod));
+        let kinds = kinds.collect_vec();
+        let staying_pods: FxHashSet<_> = staying.iter().copied().map(Arc::as_ptr).collect();
+        let helps = unplaced()
+            .filter(|pod| !staying_pods.contains(&Arc::as_ptr(pod)))
+            .unique_by(|pod| kind_of(pod))
+            .any(|pod| counts_on(pod, &kinds));
+        if !helps && !may_interfere(&staying, &plan) {
             break;
         }
-        let staying: FxHashSet<_> = staying.into_iter().map(Arc::as_ptr).collect();
-        (rest.to_mut().pending).retain(|pod| !staying.contains(&Arc::as_ptr(pod)));
+        let stays = |pod: &Arc<Pod>| staying_pods.contains(&Arc::as_ptr(pod));
+        rest.to_mut().pending.retain(|pod| !stays(pod));
         for Unplaced { mut pods, reason } in plan.unplaced {
-            pods.retain(|pod| is_displaced(pod));
+            pods.retain(stays);
             if !pods.is_empty() {
                 stuck.push(Unplaced { pods, reason });
             }
@@ -56,6 +66,32 @@ pub fn plan(snapshot: &Snapshot, place: impl Fn(&Snapshot) -> Plan) -> Plan {
     }
     plan.unplaced.extend(stuck);
     plan
+}
+
+fn kind_of(pod: &Pod) -> (*const PodSpec, &str) {
+    (Arc::as_ptr(&pod.spec), &pod.namespace)
+}
+
+/// Returns whether a pod's required affinity or spread may hold only because one of `others` is
+/// there.
+fn counts_on(pod: &Pod, others: &[&Arc<Pod>]) -> bool {
+    let neighbours = || others.iter().filter(|it| it.namespace == pod.namespace);
+    let mut spreads = pod.spec.spread.iter().filter(|spread| spread.required);
+    (!pod.spec.affinity.is_empty() && others.iter().any(|other| pod.may_need(other)))
+        || spreads.any(|spread| neighbours().any(|it| spread.selector.matches(&it.spec.labels)))
+}
+
+/// Drops the pods that may be able to move once others of the list are known to stay.
+fn drop_dependants(staying: &mut Vec<&Arc<Pod>>) {
+    let kinds = staying.iter().copied().unique_by(|pod| kind_of(pod));
+    let mut sure: Vec<&Arc<Pod>> = Vec::new();
+    for pod in kinds.sorted_by_key(|pod| (pod.spec.affinity.len(), pod.spec.spread.len())) {
+        if !counts_on(pod, &sure) {
+            sure.push(pod);
+        }
+    }
+    let sure: FxHashSet<_> = sure.into_iter().map(|pod| kind_of(pod)).collect();
+    staying.retain(|pod| sure.contains(&kind_of(pod)));
 }
 
 /// Returns whether pods that stay on their nodes could matter to a pod that the plan places.

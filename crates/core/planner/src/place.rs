@@ -27,7 +27,7 @@ mod second_try;
 mod subproblems;
 
 use fixedbitset::FixedBitSet;
-use joiner_model::{Plan, Snapshot};
+use joiner_model::{Plan, Snapshot, keys};
 
 pub use self::affordable::AffordableRoom;
 use self::assign::PodAssigner;
@@ -51,23 +51,41 @@ pub struct PlacementResult<'p, 'a> {
 
 /// Places the pods with every offer listed, and has `finish` make the plan.
 ///
-/// A disk that several kinds of pods share first counts as an attachment for each kind, because any
-/// of them may fit nowhere. If one of its pods is left out, a pod that did fit leads in a second try.
+/// The first try takes two shortcuts, and a second does without them if they may have left a pod
+/// out. A disk that several kinds of pods share counts as an attachment for each kind, because any
+/// of them may fit nowhere. And a spread over hostnames supposes that an empty node can be added.
 pub fn in_full(snapshot: &Snapshot, finish: impl FnOnce(PlacementResult) -> Plan) -> Plan {
     let problem = SchedulingProblem::new(snapshot);
     let first = with_packer(&problem);
-    let is_tied = |(class, _): &(usize, Vec<usize>)| {
-        let replica_group = &problem.replica_groups[problem.classes[*class].replica_group];
-        !replica_group.volumes.ties.is_empty()
+    let may_be_wronged = |(class, _): &(usize, Vec<usize>)| {
+        let class = &problem.classes[*class];
+        let replica_group = &problem.replica_groups[class.replica_group];
+        (problem.overcounts_disks && !replica_group.volumes.ties.is_empty())
+            || spreads_over_fixed_nodes(&problem, class)
     };
-    let exact = (problem.overcounts_disks && first.unplaced.iter().any(is_tied)).then(|| {
+    let exact = first.unplaced.iter().any(may_be_wronged).then(|| {
         let placed = first.draft.pods_by_shape.iter().flatten();
-        SchedulingProblem::led_by(snapshot, &placed.map(|member| member.pod).collect())
+        SchedulingProblem::exact(snapshot, &placed.map(|member| member.pod).collect())
     });
     match exact.as_ref().map(with_packer) {
         Some(second) if shortfall(&second) < shortfall(&first) => finish(second),
         _ => finish(first),
     }
+}
+
+/// Returns whether a class has a required spread over hostnames, and can run only on existing nodes.
+fn spreads_over_fixed_nodes(problem: &SchedulingProblem, class: &SchedulingClass) -> bool {
+    let spreads = problem.replica_groups[class.replica_group]
+        .spec
+        .spread
+        .iter();
+    let needed_keys = spreads.filter(|it| it.required).map(|it| &it.topology_key);
+    if needed_keys.clone().all(|key| key != keys::HOSTNAME) {
+        return false;
+    }
+    let mut feasible = problem.masks[class.mask].clone();
+    needed_keys.for_each(|key| feasible.intersect_with(&problem.targets.labelled(key)));
+    (feasible.minimum()).is_some_and(|target| target >= problem.targets.offers.len())
 }
 
 /// Places the pods with the packer wherever it can be used.

@@ -94,9 +94,9 @@ impl<'a> SchedulingProblem<'a> {
         Self::with_types(snapshot, useful.as_ref(), SmallTypes::Listed, None)
     }
 
-    /// Builds the problem in which each shared disk has one leader, if possible among the pending
-    /// pods with these indices.
-    pub fn led_by(snapshot: &'a Snapshot, leaders: &FixedBitSet) -> Self {
+    /// Builds the problem for a second try. Each shared disk has one leader, if possible among the
+    /// pending pods with these indices, and spreads may count nodes as domains.
+    pub fn exact(snapshot: &'a Snapshot, leaders: &FixedBitSet) -> Self {
         let useful = UsefulTypes::of(snapshot);
         Self::with_types(snapshot, useful.as_ref(), SmallTypes::Listed, Some(leaders))
     }
@@ -153,7 +153,7 @@ impl<'a> SchedulingProblem<'a> {
             .collect();
 
         // Every topology group must be registered before the groups of any pod are looked up.
-        let mut topology = Topology::default();
+        let mut topology = Topology::new(leaders.is_some());
         let mut levels_by_group =
             levels_by_group(snapshot, &targets, &replica_groups, &mut topology);
         let running_pods = RunningPods::new(&targets, &mut topology);

@@ -78,7 +78,8 @@ impl<'a> LaunchableNodes<'a> {
         for supply in snapshot
             .pools
             .iter()
-            .filter(|supply| supply.pool.replicas.is_none() && can_choose_labels(&supply.pool))
+            .filter(|supply| supply.pool.replicas.is_none() && supply.pool.deleted.is_none())
+            .filter(|supply| can_choose_labels(&supply.pool))
         {
             let pool = &*supply.pool;
             for instance_type in supply.types.iter() {

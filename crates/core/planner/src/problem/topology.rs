@@ -17,6 +17,9 @@ use super::topology_groups::{PodQuery, TopologyGroup};
 use crate::hostname_counts::{HostnameCap, HostnameRules};
 use crate::intern::Numbering;
 
+/// Each node that is a domain of its own makes a partition of every class that the rule counts.
+const MOST_HOST_DOMAINS: usize = 256;
+
 /// A topology key, together with the targets that a rule counts for it.
 pub struct TopologyKey<'a> {
     pub key: &'a str,
@@ -68,6 +71,9 @@ struct SpreadScope<'a> {
 pub struct Topology<'a> {
     pub groups: Numbering<TopologyGroup<'a>>,
     pub topology_keys: Vec<TopologyKey<'a>>,
+    /// A required spread over hostnames for which no new node is eligible counts each existing one
+    /// as a domain. Otherwise it is a cap, as if an empty node could be added.
+    counts_hosts: bool,
     /// For the group of an affinity, the [`TopologyGroup::Daemon`] that satisfies it too.
     pub satisfying_daemons: FxHashMap<usize, usize>,
     /// The groups that some [`TopologyGroup::Exempt`] belongs to.
@@ -78,6 +84,13 @@ pub struct Topology<'a> {
 }
 
 impl<'a> Topology<'a> {
+    pub fn new(counts_hosts: bool) -> Self {
+        Self {
+            counts_hosts,
+            ..Self::default()
+        }
+    }
+
     /// Returns the rules of a pod that also bind pods which come later: required anti-affinity and
     /// host ports.
     pub fn symmetric_rules(
@@ -258,7 +271,8 @@ impl<'a> Topology<'a> {
         spec: &'a PodSpec,
         spread: &'a Spread,
     ) -> Option<usize> {
-        if spread.topology_key == keys::HOSTNAME {
+        let is_on_hostname = spread.topology_key == keys::HOSTNAME;
+        if is_on_hostname && !(self.counts_hosts && spread.required) {
             return None;
         }
         let required_keys = spec
@@ -274,7 +288,7 @@ impl<'a> Topology<'a> {
             tolerations: spread.honor_taints.then_some(&spec.tolerations),
             needed_keys: needed_keys.clone(),
         };
-        Some(self.topology_key(targets, &spread.topology_key, scope, || {
+        let number = self.topology_key(targets, &spread.topology_key, scope, || {
             let mut counted = if spread.honor_node_affinity {
                 targets.wanted_by(spec)
             } else {
@@ -287,7 +301,13 @@ impl<'a> Topology<'a> {
                 .iter()
                 .for_each(|key| counted.intersect_with(&targets.labelled(key)));
             counted
-        }))
+        });
+        let key = &self.topology_keys[number];
+        let is_fixed = || {
+            targets.offers_in(&key.counted).next().is_none()
+                && key.domains.len() <= MOST_HOST_DOMAINS
+        };
+        (!is_on_hostname || is_fixed()).then_some(number)
     }
 
     fn topology_key(

@@ -64,6 +64,26 @@ fn a_pod_with_nowhere_to_go_counts_where_it_is() {
 }
 
 #[test]
+fn a_pod_follows_one_that_has_nowhere_to_go() {
+    let follower = PodSpec {
+        affinity: vec![term(keys::ZONE, "db")],
+        ..app("web", 500, 256)
+    };
+    for (zone, displaced) in ZONES.into_iter().zip([1, 2, 3]) {
+        let stuck = replicas(1, app("db", 9_000_000, 256));
+        let cluster = snapshot(
+            [family_pool("p", &["c6a"])],
+            [stuck, replicas(2, follower.clone())],
+        );
+        let plan = plan(&with_leaving_node(cluster, zone, displaced));
+        assert_eq!(
+            (by_zone(&plan, "web"), left(&plan).0),
+            ([(zone, 2)].into(), 1)
+        );
+    }
+}
+
+#[test]
 fn a_pod_that_moves_frees_its_zone() {
     let spec = PodSpec {
         anti_affinity: vec![term(keys::ZONE, "db")],

@@ -4,7 +4,7 @@
 //! `maxSkew` of the emptiest domain. Planned pods that match the selector but do not carry the
 //! constraint are left out of that count, because they can be bound last.
 
-use joiner_model::{Snapshot, Spread, keys};
+use joiner_model::{Snapshot, Spread};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{grouped, violation};
@@ -52,9 +52,9 @@ pub(super) fn check<'a>(
     for ((own_namespace, spread, eligibility), owners) in grouped(carried) {
         let key = spread.topology_key.as_str();
         let by_domain = count(index, own_namespace, spread, &eligibility, &owners);
-        // An empty node can always be added, so the minimum over hostnames is zero.
+        // Over hostnames, the nodes that could be launched make one empty domain.
         let mut floor = 0;
-        if key != keys::HOSTNAME {
+        if (by_domain.values()).any(|count| count.unavoidable > spread.max_skew) {
             let domains = known_domains
                 .entry((key, eligibility.clone()))
                 .or_insert_with(|| {

@@ -86,3 +86,68 @@ fn a_node_is_selected_by_its_name_although_its_hostname_differs() {
         assert_eq!(full_plan(&snapshot).nodes.len(), new_nodes, "{operator}");
     }
 }
+
+#[test]
+fn a_type_that_is_too_small_for_every_pod_does_not_sway_the_packer() {
+    let families = one_of(FAMILY, &["c6a", "c6g", "m5", "t3a", "g5"]);
+    let racked = pool("racked", [families.clone(), one_of("rack", &["1", "2"])]);
+    let racked = edited(racked, |pool| {
+        pool.template.taints = vec![Taint::new("team", Effect::NoSchedule)]
+    });
+    let tolerant = |spec| PodSpec {
+        tolerations: vec![Toleration::default()],
+        ..spec
+    };
+    let particular = PodSpec {
+        preferred_node_terms: vec![Weighted {
+            weight: 1,
+            term: Selector(vec![one_of(FAMILY, &["c6a", "g5"])]),
+        }],
+        ..app("particular", 250, 6000)
+    };
+    let pods = [
+        replicas(7, particular),
+        replicas(2, tolerant(app("large", 20_000, 128))),
+        replicas(20, tolerant(app("medium", 1000, 1024))),
+        replicas(20, app("small", 0, 128)),
+    ];
+    let mut snapshot = snapshot([pool("plain", [families]), racked], pods);
+    snapshot.daemon_sets.push(daemon(app("agent", 200, 100)));
+    for zone in &ZONES[..2] {
+        snapshot.unavailable_offerings.insert(UnavailableOffering {
+            zone: Some((*zone).into()),
+            ..Default::default()
+        });
+    }
+    assert_eq!(
+        joiner_planner::plan(&snapshot).nodes,
+        full_plan(&snapshot).nodes
+    );
+}
+
+#[test]
+fn a_spread_over_hostnames_fills_evenly_the_nodes_that_no_pool_can_add_to() {
+    let selecting = PodSpec {
+        node_selector: only("group", "fixed"),
+        spread: vec![spread(keys::HOSTNAME, "web")],
+        ..app("web", 100, 128)
+    };
+    let needing_the_label = PodSpec {
+        spread: vec![spread(keys::HOSTNAME, "web"), spread("group", "web")],
+        ..app("web", 100, 128)
+    };
+    for web in [selecting, needing_the_label] {
+        let mut snapshot = snapshot([in_zones(&ZONES)], [replicas(7, web.clone())]);
+        for (name, slots) in [("large", 9), ("small", 2)] {
+            snapshot.state_nodes.push(Arc::new(StateNode {
+                name: name.into(),
+                labels: [("group".into(), "fixed".into())].into(),
+                allocatable: std::iter::repeat_n(&web.requests, slots).sum(),
+                ..StateNode::default()
+            }));
+        }
+        let plan = plan(&snapshot);
+        let counts: Vec<_> = plan.placements.iter().map(|it| it.pods.len()).collect();
+        assert_eq!((counts, left(&plan).0), (vec![3, 2], 2));
+    }
+}

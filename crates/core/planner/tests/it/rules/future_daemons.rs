@@ -38,7 +38,7 @@ fn with_m5_pod(zones: &[&str], web: PodSpec, agent: PodSpec) -> Snapshot {
 
 #[test]
 fn a_pod_that_needs_a_daemon_in_its_zone_gets_a_node_that_runs_it() {
-    let web = replicas(3, near_agent(app("web", 100, 128)));
+    let web = replicas(1, near_agent(app("web", 100, 128)));
     let cluster = snapshot([in_zones(&ZONES)], [web]);
     let agent = app("agent", 100, 128);
     assert_eq!(

@@ -5,6 +5,14 @@ use super::*;
 
 const ONE_NODE: IntOrPercent = IntOrPercent::Count(1);
 
+/// Gives each node a workload of its own, since consolidation would keep replicas apart.
+fn place_one_on_each(sim: &mut Sim, prefix: &str, cpu: &str, nodes: &[String]) {
+    for (number, node) in nodes.chunks(1).enumerate() {
+        let workload = deployment(&format!("{prefix}{number}"), 1);
+        place(sim, workload.cpu(cpu), node);
+    }
+}
+
 /// Creates two nodes that one new node can replace for 9% less, and eight full nodes that nothing
 /// improves on. The full nodes give a search more sets to try than one pass gets through.
 fn pair_with_a_small_saving(budget: IntOrPercent) -> Sim {
@@ -15,7 +23,7 @@ fn pair_with_a_small_saving(budget: IntOrPercent) -> Sim {
             .budget(budget),
     );
     let pair = add_nodes(&mut sim, "default", "c6i.xlarge", 2);
-    place(&mut sim, deployment("small", 2).cpu("3"), &pair);
+    place_one_on_each(&mut sim, "small", "3", &pair);
     let full = add_nodes(&mut sim, "default", "c5a.2xlarge", 8);
     place(&mut sim, deployment("large", 8).cpu("7500m"), &full);
     sim
@@ -67,8 +75,8 @@ fn pair_that_needs_two_new_nodes(bind_pods: bool) -> Sim {
         })
     };
     let nodes = [add_node(), add_node()];
-    place(&mut sim, deployment("large", 2).cpu("3500m"), &nodes);
-    place(&mut sim, deployment("small", 2).cpu("1700m"), &nodes);
+    place_one_on_each(&mut sim, "large", "3500m", &nodes);
+    place_one_on_each(&mut sim, "small", "1700m", &nodes);
     sim
 }
 
