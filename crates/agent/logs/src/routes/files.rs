@@ -16,7 +16,7 @@ use super::writer::{Event, RouteWriter};
 use crate::files::line::{Line, TimeParser};
 use crate::files::listing::LogFiles;
 use crate::files::pool::FilePool;
-use crate::files::source::{FileSource, RecordFormat};
+use crate::files::source::{FilePosition, FileSource, RecordFormat};
 use crate::rules::LogRules;
 
 const RELIST: Duration = Duration::from_secs(2);
@@ -28,6 +28,8 @@ pub struct RoutedFileDiscovery {
     rules: LogRules,
     pool: FilePool,
     listed: Option<Instant>,
+    /// The listing that begins the last flush has been made.
+    closing: bool,
 }
 
 impl RoutedFileDiscovery {
@@ -38,11 +40,26 @@ impl RoutedFileDiscovery {
             rules,
             pool,
             listed: None,
+            closing: false,
         }
     }
 
-    fn add(&self, (named, path): (PathBuf, PathBuf), sources: &mut Sources, now: Instant) {
-        let on_node = path_on_node(&self.host, &named);
+    /// Adds the logs that only a checkpoint still knows of, so that what they had not sent is
+    /// counted as lost.
+    fn add_vanished(&self, sources: &mut Sources, now: Instant) {
+        let prefix = self.route.key("file/");
+        let stored = |key: &str| {
+            let on_node = key.strip_prefix(&prefix)?.to_owned();
+            let path = sources.checkpoints.get::<FilePosition>(key)?.path?;
+            (!path.exists()).then_some((on_node, path))
+        };
+        let vanished: Vec<_> = sources.checkpoints.keys().filter_map(stored).collect();
+        for (on_node, path) in vanished {
+            self.add(on_node, path, sources, now);
+        }
+    }
+
+    fn add(&self, on_node: String, path: PathBuf, sources: &mut Sources, now: Instant) {
         let key = self.route.key(&format!("file/{on_node}"));
         let input = self.route.entry.files.as_ref();
         let excluded = input.is_some_and(|input| input.exclude.0.is_match(&on_node));
@@ -70,16 +87,21 @@ impl RoutedFileDiscovery {
 
 impl Discovery for RoutedFileDiscovery {
     fn discover(&mut self, sources: &mut Sources, context: &SourceContext) {
-        if !context.closing && self.listed.is_some_and(|at| context.now - at < RELIST) {
+        let starts_closing = context.closing && !std::mem::replace(&mut self.closing, true);
+        if !starts_closing && self.listed.is_some_and(|at| context.now - at < RELIST) {
             return;
         }
-        self.listed = Some(context.now);
+        if self.listed.replace(context.now).is_none() {
+            self.add_vanished(sources, context.now);
+        }
         let name = &self.route.entry.name;
         for pattern in &self.route.paths {
             match pattern.live_paths() {
-                Ok(paths) => paths
-                    .into_iter()
-                    .for_each(|path| self.add(path, sources, context.now)),
+                Ok(paths) => {
+                    for (named, path) in paths {
+                        self.add(path_on_node(&self.host, &named), path, sources, context.now);
+                    }
+                }
                 Err(error) => context.status.report_problem(
                     &self.route.key("files"),
                     format_args!("cannot list files for the route {name}: {error}"),
