@@ -119,15 +119,10 @@ fn a_fluent_bit_that_sends_elsewhere_is_left_alone() {
 }
 
 #[test]
-fn rules_that_multiply_the_routes_are_cut_short() {
-    let rule = |n| {
-        format!(
-            "[FILTER]; Name rewrite_tag; Match {n}.*; Rule $a . {}.x true",
-            n + 1
-        )
-    };
-    let rules: Vec<_> = (0..40).flat_map(|n| [rule(n), rule(n)]).collect();
-    let text = classic(&[&format!("{INPUT}; Tag 0.x"), &rules.join("\n"), OUTPUT]);
+fn filters_that_multiply_the_routes_are_cut_short() {
+    let filter = |n| format!("[FILTER]; Name multiline; Mode partial_message; Match *_{n}_*");
+    let filters: Vec<_> = (0..12).map(filter).collect();
+    let text = classic(&[INPUT, &filters.join("\n"), &format!("{OUTPUT}; Match none")]);
     let conversion = convert_files(&[], &[(MAIN, &text)]).unwrap();
     assert!(conversion.findings[0].message.contains("too many routes"));
 }
