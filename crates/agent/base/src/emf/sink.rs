@@ -21,6 +21,8 @@ const PAUSE: Duration = Duration::from_millis(100);
 /// [`MetricSink::room`] waits this long for the collector, which spools a full queue if it cannot
 /// send it.
 const STALL_TIMEOUT: Duration = Duration::from_secs(5);
+/// A sender is no longer slowed down for a group that it named once this many calls have failed.
+const FUTILE_AFTER_FAILURES: u32 = 3;
 
 struct QueuedEvent {
     destination: Arc<Destination>,
@@ -40,8 +42,8 @@ struct Queue {
     bytes: usize,
     /// The collector has read this many events, and they are not yet acknowledged.
     taken: usize,
-    /// The last read was not delivered.
-    failing: bool,
+    /// This many reads in a row were not delivered.
+    failures: u32,
     /// [`MetricSink::room`] has timed out, and nothing has been delivered since.
     stalled: bool,
     closed: bool,
@@ -182,7 +184,8 @@ impl MetricSink {
         let is_over_half_full = || {
             let queue = lock(&self.queue);
             // A sender that waited for one failing group would hold back its records for others.
-            let is_futile = queue.stalled || queue.failing && self.named_bytes.is_some();
+            let is_futile = queue.stalled
+                || queue.failures >= FUTILE_AFTER_FAILURES && self.named_bytes.is_some();
             queue.bytes > self.limit_bytes / 2 && !is_futile
         };
         let started = tokio::time::Instant::now();
@@ -200,7 +203,7 @@ impl MetricSink {
 
     /// Says whether the last attempt to deliver its records failed.
     pub fn is_failing(&self) -> bool {
-        lock(&self.queue).failing
+        lock(&self.queue).failures > 0
     }
 
     /// Drops and counts the newest records until at most `bytes` are left, to make room for those
@@ -279,13 +282,32 @@ impl Source for SinkSource {
         let sent = queue.events.drain(..taken).map(|event| event.size()).sum();
         self.0.release(&mut queue, sent);
         queue.stalled = false;
-        queue.failing = false;
+        queue.failures = 0;
         None
     }
 
     fn rewind(&mut self) {
         let mut queue = lock(&self.0.queue);
         queue.taken = 0;
-        queue.failing = true;
+        queue.failures = queue.failures.saturating_add(1);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_sender_waits_through_one_failed_call_but_not_through_many() {
+        let sinks = MetricSinks::new(MetricFilter::default(), Arc::default());
+        let sink = sinks.sink_for_group("records", "g", 1000);
+        sink.send_text(&Destination::for_metrics("g", "s"), 0, "x".repeat(600));
+        let mut source = SinkSource(sink.clone());
+        source.rewind();
+        assert!(sink.room().now_or_never().is_none());
+        (1..FUTILE_AFTER_FAILURES).for_each(|_| source.rewind());
+        assert!(sink.room().now_or_never().is_some());
     }
 }
