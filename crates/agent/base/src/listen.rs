@@ -3,6 +3,7 @@
 pub mod http;
 mod tls;
 
+use std::convert::Infallible;
 use std::fmt::Display;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -13,10 +14,11 @@ use std::time::Duration;
 
 use anyhow::Context;
 use governor::{DefaultDirectRateLimiter, Quota};
+use joiner_k8s_server::Connections;
+pub use joiner_k8s_server::EvictableStream;
 use prometheus_client::metrics::counter::Counter;
 use serde::Deserialize;
-use tokio::net::{TcpListener, TcpStream, UdpSocket};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::net::{TcpListener, UdpSocket};
 
 use crate::status::AgentStatus;
 
@@ -143,7 +145,6 @@ pub struct RateLimiter {
     pub limits: ListenerLimits,
     messages: DefaultDirectRateLimiter,
     bytes: DefaultDirectRateLimiter,
-    connections: Arc<Semaphore>,
     received: Counter,
     status: Arc<AgentStatus>,
 }
@@ -166,7 +167,6 @@ impl RateLimiter {
                 limits.bytes_per_second,
                 limits.bytes_per_second.max(largest),
             ),
-            connections: Arc::new(Semaphore::new(limits.connections)),
             received: status.packets_received(name),
             status,
         })
@@ -222,20 +222,22 @@ impl RateLimiter {
         }
     }
 
-    /// Waits for the next connection within the limit. It counts against the limit until the permit
-    /// is dropped.
-    pub async fn accept(
-        &self,
+    /// Gives `handle` each connection, for ever. Like an HTTP port, a full listener closes the
+    /// connection that has been idle longest.
+    pub async fn accept_each(
+        self: Arc<Self>,
         listener: &TcpListener,
-    ) -> (TcpStream, SocketAddr, OwnedSemaphorePermit) {
+        mut handle: impl FnMut(EvictableStream),
+    ) -> Infallible {
+        let limit = self.limits.connections;
+        let connections = Connections::new(limit, Box::new(move || self.refuse_connection()));
         loop {
-            let Ok((stream, peer)) = listener.accept().await else {
+            let Ok((stream, _)) = listener.accept().await else {
                 tokio::time::sleep(ACCEPT_RETRY).await;
                 continue;
             };
-            match self.connections.clone().try_acquire_owned() {
-                Ok(permit) => return (stream, peer, permit),
-                Err(_) => self.refuse_connection(),
+            if let Some(stream) = connections.admit(stream) {
+                handle(stream);
             }
         }
     }

@@ -12,10 +12,11 @@ use joiner_agent_base::config::metrics::ServiceAddress;
 use joiner_agent_base::context::AgentContext;
 use joiner_agent_base::delivery::batch::Destination;
 use joiner_agent_base::emf::MetricSink;
-use joiner_agent_base::listen::{self, ListenAddress, ListenerLimits, RateLimiter, Refusal};
+use joiner_agent_base::listen::{
+    self, EvictableStream, ListenAddress, ListenerLimits, RateLimiter, Refusal,
+};
 use joiner_agent_base::sync::lock;
 use tokio::io::{AsyncBufReadExt, BufReader};
-use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use self::queues::GroupQueues;
@@ -91,31 +92,24 @@ impl EmfListener {
 
     async fn tcp(self: Arc<Self>, address: SocketAddr) -> anyhow::Result<()> {
         let socket = listen::tcp(address).await?;
-        loop {
-            let (stream, _, place) = self.rate_limiter.accept(&socket).await;
-            // Clients keep their connection open, and a deleted pod does not close it, so keepalive
-            // must.
-            let keepalive = socket2::TcpKeepalive::new().with_time(Duration::from_secs(60));
-            let _ = socket2::SockRef::from(&stream).set_tcp_keepalive(&keepalive);
+        let handle = |stream| {
             let listener = self.clone();
             tokio::spawn(async move {
-                listener
-                    .context
-                    .stop
-                    .run_until_cancelled(listener.read_connection(stream))
-                    .await;
-                drop(place);
+                let reading = listener.read_connection(stream);
+                listener.context.stop.run_until_cancelled(reading).await;
             });
-        }
+        };
+        match self.rate_limiter.clone().accept_each(&socket, handle).await {}
     }
 
-    async fn read_connection(&self, stream: TcpStream) {
+    async fn read_connection(&self, stream: EvictableStream) {
         let mut reader = BufReader::with_capacity(READ_BYTES, stream);
         while reader
             .fill_buf()
             .await
             .is_ok_and(|waiting| !waiting.is_empty())
         {
+            let _busy = reader.get_ref().busy();
             let Ok(line) = tokio::time::timeout(LINE_TIMEOUT, self.read_line(&mut reader)).await
             else {
                 self.rate_limiter
@@ -141,7 +135,7 @@ impl EmfListener {
     /// counted.
     async fn read_line(
         &self,
-        reader: &mut BufReader<TcpStream>,
+        reader: &mut BufReader<EvictableStream>,
     ) -> Option<(Vec<u8>, SemaphorePermit<'_>)> {
         let mut line = self
             .partial_bytes

@@ -52,6 +52,7 @@ struct Entry {
 }
 
 impl Connections {
+    /// Calls `on_full` for each connection that is closed for lack of room.
     pub fn new(limit: usize, on_full: Box<dyn Fn() + Send + Sync>) -> Self {
         Self(Arc::new(Shared {
             limit,
@@ -64,8 +65,21 @@ impl Connections {
         self.0.table.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Makes room for a connection, unless all are busy.
-    fn admit(&self, evicted: CancellationToken) -> Option<Connection> {
+    /// Takes a socket in, unless the listener is full and all of its connections are busy.
+    pub fn admit(&self, stream: TcpStream) -> Option<EvictableStream> {
+        let evicted = CancellationToken::new();
+        let connection = self.make_room(evicted.clone())?;
+        let _ = stream.set_nodelay(true);
+        let _ = socket2::SockRef::from(&stream)
+            .set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(KEEPALIVE));
+        Some(EvictableStream {
+            stream,
+            connection,
+            evicted: Box::pin(evicted.cancelled_owned()),
+        })
+    }
+
+    fn make_room(&self, evicted: CancellationToken) -> Option<Connection> {
         let mut table = self.table();
         if table.open.len() >= self.0.limit {
             (self.0.on_full)();
@@ -94,19 +108,10 @@ impl<S> Accept<TcpStream, S> for Connections {
     type Future = Ready<io::Result<(Self::Stream, Self::Service)>>;
 
     fn accept(&self, stream: TcpStream, service: S) -> Self::Future {
-        let evicted = CancellationToken::new();
-        let Some(connection) = self.admit(evicted.clone()) else {
+        let Some(stream) = self.admit(stream) else {
             return ready(Err(io::ErrorKind::ConnectionRefused.into()));
         };
-        let _ = stream.set_nodelay(true);
-        let _ = socket2::SockRef::from(&stream)
-            .set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(KEEPALIVE));
-        let service = Extension(connection.clone()).layer(service);
-        let stream = EvictableStream {
-            stream,
-            connection,
-            evicted: Box::pin(evicted.cancelled_owned()),
-        };
+        let service = Extension(stream.connection.clone()).layer(service);
         ready(Ok((stream, service)))
     }
 }
@@ -119,7 +124,7 @@ pub struct Connection {
 }
 
 /// Keeps a connection from being evicted while a request of it is answered.
-struct Busy(Connection);
+pub struct Busy(Connection);
 
 impl Busy {
     fn new(connection: Connection) -> Option<Self> {
@@ -168,6 +173,11 @@ pub struct EvictableStream {
 }
 
 impl EvictableStream {
+    /// Marks the connection as busy with one message of a protocol other than HTTP.
+    pub fn busy(&self) -> Option<Busy> {
+        Busy::new(self.connection.clone())
+    }
+
     fn socket(self: Pin<&mut Self>, context: &mut Context) -> io::Result<Pin<&mut TcpStream>> {
         let this = self.get_mut();
         match this.evicted.as_mut().poll(context) {

@@ -18,7 +18,7 @@ use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
 pub use self::bodies::{BodyBudget, BodyError};
-use self::connections::Connections;
+pub use self::connections::{Busy, Connections, EvictableStream};
 
 /// The connections of a port for probes or metrics, which only a kubelet and a few scrapers call.
 const FEW_CONNECTIONS: usize = 64;

@@ -1,6 +1,6 @@
 //! Tests the listeners for StatsD and for the embedded metric format.
 
-use std::io::Write;
+use std::io::{Read, Write};
 use std::net::{TcpStream, UdpSocket};
 
 use joiner_agent_base::config::MetricFilter;
@@ -383,10 +383,14 @@ fn a_flood_is_cut_to_the_rate_and_spares_the_other_listener() {
         "joiner": {"listeners": {"messages_per_second": 5, "connections": 1}},
     });
     let agent = Agent::start(&site, &config, &[]);
-    let mut stream = eventually("the listener", || {
+    let mut idle = eventually("the listener", || {
         TcpStream::connect(("127.0.0.1", emf)).ok()
     });
-    let _second = TcpStream::connect(("127.0.0.1", emf)).unwrap();
+    let mut stream = TcpStream::connect(("127.0.0.1", emf)).unwrap();
+    idle.set_nonblocking(true).unwrap();
+    until("the idle connection to make room", || {
+        idle.read(&mut [0]).is_ok_and(|bytes| bytes == 0)
+    });
     until("the flood to be cut", || {
         (0..100).for_each(|_| send(statsd, b"x:1|c"));
         agent.dropped("statsd", "rate") > 50
