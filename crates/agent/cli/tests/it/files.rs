@@ -157,10 +157,10 @@ fn more_logs_than_descriptors_are_all_shipped_and_health_answers() {
         container.write("third");
     }
     until("the later lines", || count() >= 3 * containers.len());
-    assert_eq!(
-        site.logs(),
-        ["first", "second", "third"].repeat(containers.len())
-    );
+    // A file that is renamed in the middle of a scan is found by the next, after the new one.
+    let mut logs = site.logs();
+    logs.chunks_mut(3).for_each(<[String]>::sort);
+    assert_eq!(logs, ["first", "second", "third"].repeat(containers.len()));
     assert!(http_get(port, "/healthz").is_some_and(|(code, _)| code == 200));
     assert!(!agent.log().contains("open files"), "{}", agent.log());
     let limits = fs::read_to_string(format!("/proc/{}/limits", agent.id())).unwrap();

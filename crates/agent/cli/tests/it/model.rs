@@ -303,6 +303,9 @@ fn play(seed: u64) {
         may_miss: BTreeSet::new(),
         repeats_allowed: BTreeMap::new(),
     };
+    // The jitter of the collector's pauses comes from this thread's generator, and would otherwise
+    // make each run of a seed another story.
+    fastrand::seed(seed);
     world.logs = (0..2).map(|_| world.new_log()).collect();
     (0..200).for_each(|_| world.act());
     world.outage = false;

@@ -49,6 +49,7 @@ fn reports_go_out_while_the_summary_hangs_and_gain_its_file_systems_when_it_come
         agent.process.log()
     );
     assert_eq!(count("ContainerFS"), 0);
-    answers.add_permits(1);
+    // One answer could go to a call that the agent has just given up.
+    answers.add_permits(1000);
     until("the file systems", || count("ContainerFS") > 0);
 }
