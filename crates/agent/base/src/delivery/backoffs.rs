@@ -17,6 +17,8 @@ use super::retry::Retry;
 /// A failure is forgotten after this long without another. That bounds the memory for streams that
 /// are gone, and the time for which a stream waits for its turn to probe.
 const FORGET_AFTER: Duration = Duration::from_secs(60);
+/// Refusals that go on for this long are no passing conflict, and waiting seconds will not end them.
+const DENIED_AFTER: Duration = Duration::from_secs(2);
 
 /// Why a call failed.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -67,6 +69,8 @@ struct FailingStream {
     /// CloudWatch has objected to this very stream since its last success. An outage does not
     /// change that.
     refused: bool,
+    /// Every call since then has ended in [`Failure::Refused`].
+    denied_since: Option<Instant>,
     failed_at: Instant,
 }
 
@@ -92,6 +96,12 @@ impl Backoffs {
     /// Says whether the stream's trouble is its own or its group's, and so may last for ever.
     pub fn is_refused(&self, stream: &Stream) -> bool {
         self.streams.get(stream).is_some_and(|it| it.refused)
+    }
+
+    /// Says whether IAM or a quota has refused the stream more than briefly.
+    pub fn is_denied(&self, stream: &Stream, now: Instant) -> bool {
+        let since = self.streams.get(stream).and_then(|it| it.denied_since);
+        since.is_some_and(|since| now - since >= DENIED_AFTER)
     }
 
     /// Returns how many of the stream's calls have failed in a row.
@@ -168,9 +178,12 @@ impl Backoffs {
             retry: Retry::default(),
             scope: None,
             refused: false,
+            denied_since: None,
             failed_at: now,
         });
         failing.refused |= matches!(failure, Failure::Refused | Failure::Invalid);
+        failing.denied_since =
+            (failure == Failure::Refused).then(|| failing.denied_since.unwrap_or(now));
         failing.failed_at = now;
         failing
     }

@@ -29,7 +29,7 @@ use serde_json::Value;
 use self::turns::Lanes;
 use super::backoffs::Backoffs;
 pub use super::backoffs::Failure;
-use super::batch::BatchSet;
+use super::batch::{BatchSet, Stream};
 use super::calls::{CallId, Calls};
 use super::checkpoints::Checkpoints;
 use super::source::{Source, SourceContext};
@@ -211,7 +211,23 @@ impl Collector {
         self.calls.is_empty()
             && self.spool.as_ref().is_none_or(Spool::is_resumed)
             && !self.lanes.has_waiting()
-            && states.all(|state| state.pending.is_none() && (state.flushed || !state.has_work()))
+            && states.all(SourceState::is_drained)
+    }
+
+    /// Says whether all that is left waits for streams that are denied, so that a last flush has
+    /// nothing to gain from more time.
+    pub fn has_only_denied_left(&self, now: Instant) -> bool {
+        let is_denied = |stream: &Stream| self.backoffs.is_denied(stream, now);
+        let waits_in_vain = |state: &SourceState| match &state.pending {
+            Some(read) => read.waiting().all(|(_, part)| is_denied(&part.stream)),
+            None => !state.streams.is_empty() && state.streams.iter().all(is_denied),
+        };
+        let states = self.sources.states.values();
+        let mut left = states.filter(|state| !state.is_drained()).peekable();
+        self.calls.is_empty()
+            && self.spool.as_ref().is_none_or(Spool::is_resumed)
+            && left.peek().is_some()
+            && left.all(waits_in_vain)
     }
 
     fn context<'a>(&self, status: &'a AgentStatus, now: Instant) -> SourceContext<'a> {
@@ -226,7 +242,10 @@ impl Collector {
     fn go_round(&mut self, context: &SourceContext) {
         self.discover(context);
         self.poll(context);
-        self.backoffs.forget_old(context.now);
+        // The last flush would otherwise find out anew, stream after stream, that a group is denied.
+        if !self.closing {
+            self.backoffs.forget_old(context.now);
+        }
         self.acceptances.forget_old(context.now);
         self.release_stuck_reads(context);
         self.find_endangered(context);

@@ -25,7 +25,7 @@ pub struct Shutdown {
     pub hurry: CancellationToken,
     /// Cancelling this starts the last flush.
     pub stop: CancellationToken,
-    /// The flush that `stop` starts may take this long.
+    /// The flush that `stop` starts may take this long. It does not wait for denied streams.
     pub grace: Duration,
     /// Cancelling this starts a last flush that may take as long as it needs.
     pub finish: CancellationToken,
@@ -56,9 +56,10 @@ pub fn run(
             collector.close(now);
         }
         let (deliveries, wait) = collector.step(now);
-        if closed && collector.is_drained()
-            || stopped_at.is_some_and(|at| now - at >= shutdown.grace)
-        {
+        let is_over = |stopped_at: Instant| {
+            now - stopped_at >= shutdown.grace || collector.has_only_denied_left(now)
+        };
+        if closed && collector.is_drained() || stopped_at.is_some_and(is_over) {
             let complete = collector.is_drained();
             collector.give_up(now);
             collector.sources.checkpoints.rewrite();

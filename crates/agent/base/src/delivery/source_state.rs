@@ -146,6 +146,11 @@ impl SourceState {
         self.pending.is_some() || self.backlog.bytes > 0
     }
 
+    /// Says whether all that this run is to send has been acknowledged.
+    pub fn is_drained(&self) -> bool {
+        self.pending.is_none() && (self.flushed || !self.has_work())
+    }
+
     /// Says whether CloudWatch has ever accepted a call of this source.
     pub fn is_proven(&self) -> bool {
         !self.accepted.is_empty()

@@ -149,6 +149,39 @@ fn a_quiet_container_is_served_while_loud_ones_are_behind_and_memory_stays_in_bu
 }
 
 #[test]
+fn a_last_flush_is_in_vain_only_after_a_lasting_denial() {
+    for (failure, is_in_vain) in [
+        (Failure::Refused, true),
+        (Failure::Invalid, false),
+        (Failure::Unavailable, false),
+    ] {
+        let node = Node::new();
+        node.container("shop", "web").write("line");
+        let mut rig = Rig::start(&node, limits());
+        rig.collector.close(rig.now);
+        rig.run(2, Err(failure));
+        assert!(!rig.collector.has_only_denied_left(rig.now));
+        rig.run(20, Err(failure));
+        assert_eq!(rig.collector.has_only_denied_left(rig.now), is_in_vain);
+    }
+}
+
+#[test]
+fn a_last_flush_waits_for_no_number_of_denied_streams() {
+    let node = Node::new();
+    let mut rig = Rig::start(&node, limits());
+    // A stream that waits a minute for its group's turn is forgotten, and then tried again.
+    for number in 0..100 {
+        node.container("shop", &format!("web-{number}"))
+            .write("line");
+        rig.run(2, Err(Failure::Refused));
+    }
+    rig.collector.close(rig.now);
+    rig.run(16, Err(Failure::Refused));
+    assert!(rig.collector.has_only_denied_left(rig.now));
+}
+
+#[test]
 fn batches_that_were_delivered_before_a_failure_are_not_repeated() {
     let node = Node::new();
     node.container("shop", "web")

@@ -6,6 +6,7 @@ use std::net::TcpStream;
 use joiner_testbed::{eventually, free_port, until};
 use serde_json::json;
 
+use super::APPLICATION;
 use crate::running::Site;
 
 #[test]
@@ -33,6 +34,36 @@ fn an_existing_stream_goes_on_while_creating_others_is_throttled() {
     site.wait_for("meanwhile");
     site.cloudwatch.service().recover();
     until("the new ones", || site.logs().len() == 32);
+}
+
+#[test]
+fn stopping_waits_for_no_denied_group_and_the_next_run_sends_its_lines() {
+    let site = Site::new();
+    let ended = site.node.container("shop", "job");
+    ended.write("denied and deleted");
+    site.node.container("shop", "web").write("denied");
+    let healthy = site.node.container("kube-system", "kube-proxy-1");
+    healthy.write("healthy");
+    site.cloudwatch
+        .service()
+        .fail(|_, group| (group == APPLICATION).then_some("AccessDenied"));
+    let mut agent = site.start(&["--shutdown-seconds", "3600"]);
+    site.wait_for("healthy");
+    ended.delete();
+    healthy.write("healthy to the end");
+    assert_eq!(agent.terminate().code(), Some(3));
+    assert_eq!(site.logs(), ["healthy", "healthy to the end"]);
+    site.cloudwatch.service().recover();
+    site.once(&[]);
+    let mut logs = site.logs();
+    logs.sort();
+    let all = [
+        "denied",
+        "denied and deleted",
+        "healthy",
+        "healthy to the end",
+    ];
+    assert_eq!(logs, all);
 }
 
 #[test]
