@@ -6,7 +6,7 @@ mod defaults;
 mod effect;
 mod exposure;
 mod fields;
-mod free_text;
+pub(crate) mod free_text;
 mod kinds;
 mod namespaces;
 mod prune;

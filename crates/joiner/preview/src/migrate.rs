@@ -16,6 +16,7 @@ mod kops;
 mod mounted_file;
 mod release;
 mod repack;
+mod scrape_secrets;
 mod stack;
 mod startup_taints;
 mod switch;
@@ -201,6 +202,10 @@ pub fn check(cluster: MigrationInput, now: Timestamp) -> MigrationReport {
     let mut values = values::values(karpenter.as_ref(), own[1].as_ref(), &objects);
     carried::add(&mut values, &agent_values);
     findings.sort_by_key(|finding| finding.severity);
+    let mut shown_values = switch::without_secrets(&values);
+    if let Some(scraping) = shown_values.pointer_mut("/agent/prometheus") {
+        scrape_secrets::hide(scraping);
+    }
     MigrationReport {
         ready: findings
             .iter()
@@ -210,7 +215,7 @@ pub fn check(cluster: MigrationInput, now: Timestamp) -> MigrationReport {
         } else {
             None
         },
-        values: switch::without_secrets(&values),
+        values: shown_values,
         whole_values: values,
         karpenter,
         cloud_watch: components,

@@ -261,7 +261,7 @@ fn prometheus_file(container: &Container, path: &str) -> Option<MountedFile> {
 }
 
 fn convert_prometheus(file: &MountedFile) -> (Value, Vec<MigrationFinding>) {
-    let blocker = |message: &str| file.blocker_for(PROMETHEUS_ID, message);
+    let blocker = |message: &str| file.masked_blocker_for(PROMETHEUS_ID, message);
     let warnings = match PrometheusConfig::parse(&file.text) {
         Ok((_, warnings)) => warnings,
         Err(error) => return (Value::Null, vec![blocker(&format!("{error:#}"))]),

@@ -7,6 +7,7 @@ use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_saphyr::Spanned;
 
 use super::{MigrationFinding, Severity};
+use crate::diff::free_text::harmless_parts;
 
 /// A file may be one long line, so only this many characters are quoted.
 const MAX_QUOTED: usize = 160;
@@ -54,7 +55,29 @@ impl MountedFile {
     /// Makes a blocker from a message about a JSON or YAML file. It quotes the key whose path the
     /// message starts with, or else the line that the message names.
     pub fn blocker_for(&self, id: &'static str, message: &str) -> MigrationFinding {
-        let position = self.find_key(message).or_else(|| named_position(message));
+        self.blocker_at(id, self.position_of(message), message)
+    }
+
+    /// Does the same for a file that may hold a secret under any key. Only the plainly harmless
+    /// parts of the line are quoted.
+    pub fn masked_blocker_for(&self, id: &'static str, message: &str) -> MigrationFinding {
+        let masked = Self {
+            origin: self.origin.clone(),
+            text: harmless_parts(&self.text),
+        };
+        masked.blocker_at(id, self.position_of(message), message)
+    }
+
+    fn position_of(&self, message: &str) -> Option<Position> {
+        self.find_key(message).or_else(|| named_position(message))
+    }
+
+    fn blocker_at(
+        &self,
+        id: &'static str,
+        position: Option<Position>,
+        message: &str,
+    ) -> MigrationFinding {
         match position {
             Some(position) => self.quoting(Severity::Blocker, id, position, message),
             None => {
