@@ -60,13 +60,19 @@ pub(crate) fn convert(shipper: &Shipper, document: &Document) -> Conversion {
     let mut to_cloudwatch = outputs.clone();
     to_cloudwatch.retain(|it| outputs::target(it) == Target::CloudWatch);
     if to_cloudwatch.is_empty() {
-        return Conversion {
-            config: Value::Null,
-            findings: vec![Finding {
+        // An output whose name is not known may well be CloudWatch.
+        let unnamed = outputs.iter().filter_map(|it| it.plugin().err());
+        let mut findings: Vec<_> = unnamed.flatten().collect();
+        if findings.is_empty() {
+            findings.push(Finding {
                 severity: Severity::Warning,
                 line: None,
                 message: "it sends nothing to CloudWatch, so the agent does not replace it".into(),
-            }],
+            });
+        }
+        return Conversion {
+            config: Value::Null,
+            findings,
         };
     }
     let mut flow = Flow {

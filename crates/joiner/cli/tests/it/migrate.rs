@@ -5,6 +5,7 @@ mod alarms;
 mod fluent_bit;
 mod live;
 mod old_stack;
+mod unusual_stack;
 
 use joiner_testbed::objects::{list_of, node_class, pool};
 use serde_json::{Value, json};

@@ -9,6 +9,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::Severity::Warning;
+use super::container::below;
 use super::release::is_joiners;
 use super::{
     MigrationFinding, items, kind, list_first_few, name, namespace_or_default, release, text,
@@ -33,8 +34,8 @@ struct KnownComponent {
 
 /// The signal that log shippers send.
 const LOGS: &str = "logs";
-const LOGS_STEP: &str =
-    "set containerLogs.enabled, and remove it once every node has a Ready agent";
+const LOGS_STEP: &str = "if it sends to CloudWatch, set containerLogs.enabled, and remove it once \
+                         every node has a Ready agent";
 const TRACES_STEP: &str = "remove it, then set applicationSignals.enabled";
 
 /// The first entry that matches an image counts, so the operator comes before the agent.
@@ -103,23 +104,42 @@ pub struct CloudWatchComponent {
     step: &'static str,
 }
 
-/// Recognizes a workload by its images. Only a Deployment's first container counts, because a
-/// sidecar shares neither the node's ports nor its logs.
+/// The folders from which programs read their configuration, each with the program's id.
+const CONFIG_FOLDERS: [(&str, &str); 2] = [
+    ("/fluent-bit/etc", "fluent-bit"),
+    ("/etc/cwagentconfig", "cloudwatch-agent"),
+];
+
+fn by_image(container: &Value) -> Option<&'static KnownComponent> {
+    let image = text(&container["image"])
+        .rsplit('/')
+        .next()?
+        .split([':', '@'])
+        .next()?;
+    let is_it = |known: &&KnownComponent| known.images.iter().any(|part| image.contains(part));
+    KNOWN.iter().find(is_it)
+}
+
+/// A team's own build or mirror may have any name, but reads its configuration from the same place.
+fn by_mounts(container: &Value) -> Option<&'static KnownComponent> {
+    let (_, id) = CONFIG_FOLDERS.iter().find(|(folder, _)| {
+        items(&container["volumeMounts"]).any(|it| below(folder, text(&it["mountPath"])).is_some())
+    })?;
+    KNOWN.iter().find(|known| known.id == *id)
+}
+
+/// Recognizes a workload by its images, or else by its mounts. Only a Deployment's first container
+/// counts, because a sidecar shares neither the node's ports nor its logs.
 fn known(workload: &Value) -> Option<(&'static KnownComponent, &Value)> {
-    let containers = items(&workload["spec"]["template"]["spec"]["containers"]);
+    let containers = || items(&workload["spec"]["template"]["spec"]["containers"]);
     let looked_at = if kind(workload) == "DaemonSet" {
-        containers.len()
+        containers().len()
     } else {
         1
     };
-    containers.take(looked_at).find_map(|container| {
-        let image = text(&container["image"])
-            .rsplit('/')
-            .next()?
-            .split([':', '@'])
-            .next()?;
-        let is_it = |known: &&KnownComponent| known.images.iter().any(|part| image.contains(part));
-        Some((KNOWN.iter().find(is_it)?, container))
+    [by_image, by_mounts].into_iter().find_map(|recognize| {
+        let mut candidates = containers().take(looked_at);
+        candidates.find_map(|container| Some((recognize(container)?, container)))
     })
 }
 

@@ -119,6 +119,9 @@ impl<'a> OldStack<'a> {
             parts.push((program.container.workload(), part));
         }
 
+        // A Fluent Bit that sends nothing to CloudWatch stays, so pods and taints may go on naming it.
+        programs.retain(|it| it.id != FLUENT_BIT || it.is_unread || !it.config.is_null());
+
         let mut carried = Carried::join(parts);
         carried.findings.extend(own_roles(&programs, objects));
         if let Some(name) = stated.as_deref().filter(|it| Some(*it) != cluster_name) {
