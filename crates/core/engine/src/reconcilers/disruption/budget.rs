@@ -13,7 +13,7 @@ use joiner_model::{
 };
 
 use super::evaluator::Evaluator;
-use crate::cache::{Index, is_ready, is_tainted};
+use crate::cache::{Index, is_initialized, is_ready, is_tainted};
 use crate::context::Context;
 use crate::solve::disruption::AllowedDisruptions;
 use crate::time::{later, seconds};
@@ -44,11 +44,15 @@ struct NodeCounts {
 
 fn count_nodes(index: &Index, pool: &NodePool) -> NodeCounts {
     let mut count = NodeCounts::default();
-    let initialized = index.claims().filter(|claim| {
-        claim.pool() == Some(&pool.name)
-            && claim.status.conditions.is_true(ConditionType::Initialized)
-    });
-    for (claim, node) in initialized.filter_map(|claim| Some((claim, index.node_of(claim)?))) {
+    // The Node's label is written first, and a NodeClaim that is deleted then never gets the
+    // condition.
+    let initialized = (index.claims())
+        .filter(|claim| claim.pool() == Some(&pool.name))
+        .filter_map(|claim| Some((claim, index.node_of(claim)?)))
+        .filter(|(claim, node)| {
+            claim.status.conditions.is_true(ConditionType::Initialized) || is_initialized(node)
+        });
+    for (claim, node) in initialized {
         let deleted = claim.deleted.is_some() || node.deleted.is_some();
         let tainted = is_tainted(node);
         count.total += u32::from(
