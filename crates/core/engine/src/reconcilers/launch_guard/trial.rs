@@ -15,6 +15,7 @@ use joiner_model::annotations::LAUNCHED_FOR;
 use joiner_model::{
     CapacityType, DaemonSet, Node, NodeClaim, ObjectKey, Patch, Pod, SignedDuration, Taint,
 };
+use joiner_planner::consolidate::may_follow;
 
 use crate::cache::{
     StateNodeId, Trial, awaits_taint, has_missed_initialization, has_served, is_initialized,
@@ -213,6 +214,13 @@ fn reject_misfits(cx: &mut Context, claim: &NodeClaim, node: &Node, trial: &Tria
     let Some(cause) = pods.keys().find_map(|key| causes.remove(key)?) else {
         return false;
     };
+    // A pod that must be near a misfit has been helped no more than the misfit.
+    let (leaders, others): (Vec<_>, Vec<_>) = (cx.cache.nominated_pods(&id))
+        .partition(|pod| pods.contains_key(&cx.cache.workload_key(pod)));
+    let followers = (others.into_iter())
+        .filter(|pod| leaders.iter().any(|leader| may_follow(pod, leader)))
+        .map(|pod| cx.cache.workload_key(pod));
+    pods.extend(followers.filter_map(|key| Some((key, *trial.pods.get(&key)?))));
     let misfits: Vec<_> = (cx.cache.nominated_pods(&id))
         .filter(|pod| pods.contains_key(&cx.cache.workload_key(pod)))
         .map(|pod| pod.id())

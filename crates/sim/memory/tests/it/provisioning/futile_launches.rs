@@ -269,6 +269,22 @@ fn a_held_pod_says_why_holds_up_no_other_and_goes_on_after_an_edit() {
 }
 
 #[test]
+fn a_launch_that_fails_a_pod_counts_for_its_follower_too() {
+    let mut sim = picky();
+    sim.surprises.lost_label = Some("team".into());
+    sim.apply(deployment("cache", 1).select("team", "web"));
+    sim.apply(deployment("web", 1).near("cache", keys::HOSTNAME));
+    sim.expect(mins(5), |sim| !sim.log.recorded("FutileLaunch").is_empty());
+    let index = sim.engine().unwrap().index();
+    let told = index.futile_launches_of(sim.pods_of("web")[0]);
+    assert!(
+        told.is_some_and(|text| text.contains("label team is missing")),
+        "{}",
+        sim.story()
+    );
+}
+
+#[test]
 fn the_last_launch_of_the_hour_is_from_another_pool() {
     for (spoil, words) in &CAUSES[..2] {
         let mut sim = picky();
