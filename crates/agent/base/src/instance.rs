@@ -26,6 +26,7 @@ const EC2: aws::Service = aws::Service {
 const FORM: (&str, &str) = ("content-type", "application/x-www-form-urlencoded");
 /// With growing pauses, this many attempts outlast EC2's throttling of a burst of new nodes.
 const ATTEMPTS: usize = 12;
+const METADATA_RETRIES: usize = 6;
 const LONGEST_PAUSE: Duration = Duration::from_secs(180);
 
 /// What has been found out so far. None of it changes while the instance runs.
@@ -91,29 +92,53 @@ fn keep(place: &OnceLock<String>, value: Option<String>) {
 /// instance that `may_have_group`.
 pub async fn look_up(host: Host, dry_run: bool, may_have_group: bool) {
     let details = &host.instance.details;
-    let mut id = host.instance.id.clone();
-    let document = metadata("dynamic/instance-identity/document").await;
-    if let Some(found) =
-        document.and_then(|text| serde_json::from_str::<IdentityDocument>(&text).ok())
-    {
-        keep(&details.account, Some(found.account_id));
-        keep(&details.image, found.image_id);
-        keep(&details.instance_type, found.instance_type);
-        keep(&details.hostname, metadata("meta-data/hostname").await);
-        let tag = metadata(&format!("meta-data/tags/instance/{GROUP_TAG}")).await;
-        keep(&details.auto_scaling_group, tag);
-        id = id.or(found.instance_id);
-    }
+    let document = read_metadata(details).await;
     if dry_run {
         return;
+    }
+    if document.is_none() && !is_disabled() {
+        let needs_id = may_have_group && host.instance.id.is_none();
+        tokio::spawn(ask_again(host.clone(), needs_id));
     }
     if details.account.get().is_none() {
         keep(&details.account, account_of_credentials(&host.region).await);
     }
-    let lacks_group = may_have_group && details.auto_scaling_group.get().is_none();
-    if let Some(id) = id.filter(|_| lacks_group && !is_disabled()) {
+    if may_have_group {
+        let stated = document.and_then(|document| document.instance_id);
+        find_group(&host, host.instance.id.clone().or(stated)).await;
+    }
+}
+
+/// Keeps what the instance metadata service knows. Returns `None` if it does not answer.
+async fn read_metadata(details: &InstanceDetails) -> Option<IdentityDocument> {
+    let text = metadata("dynamic/instance-identity/document").await?;
+    let found: IdentityDocument = serde_json::from_str(&text).ok()?;
+    keep(&details.account, Some(found.account_id.clone()));
+    keep(&details.image, found.image_id.clone());
+    keep(&details.instance_type, found.instance_type.clone());
+    keep(&details.hostname, metadata("meta-data/hostname").await);
+    let tag = metadata(&format!("meta-data/tags/instance/{GROUP_TAG}")).await;
+    keep(&details.auto_scaling_group, tag);
+    Some(found)
+}
+
+/// The metadata service throttles, and a node that starts is slow. One failed call must not leave
+/// metrics without their dimensions for as long as the agent runs.
+async fn ask_again(host: Host, needs_id: bool) {
+    let read = || async { read_metadata(&host.instance.details).await.ok_or(()) };
+    let pauses = ExponentialBuilder::new().with_max_times(METADATA_RETRIES);
+    if let Ok(document) = read.retry(pauses).await
+        && needs_id
+    {
+        find_group(&host, document.instance_id).await;
+    }
+}
+
+async fn find_group(host: &Host, id: Option<String>) {
+    let group = &host.instance.details.auto_scaling_group;
+    if let Some(id) = id.filter(|_| group.get().is_none() && !is_disabled()) {
         match auto_scaling_group(&host.region, &id).await {
-            Ok(group) => keep(&details.auto_scaling_group, group),
+            Ok(found) => keep(group, found),
             Err(error) => tracing::warn!(
                 "records lack the Auto Scaling group, because ec2:DescribeTags failed: {error:#}"
             ),

@@ -1,6 +1,7 @@
 //! The account and Auto Scaling group of the node's instance, from stand-ins for the instance
 //! metadata service and for EC2.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use axum::Router;
@@ -18,7 +19,7 @@ const TAGS: &str = r#"<?xml version="1.0" encoding="UTF-8"?>
 </DescribeTagsResponse>"#;
 
 #[test]
-fn the_group_and_image_become_dimensions_although_ec2_throttles_at_first() {
+fn the_group_and_image_become_dimensions_although_both_services_throttle_at_first() {
     let forms = Arc::new(Mutex::new(Vec::new()));
     let seen = forms.clone();
     let describe = move |form: String| async move {
@@ -30,13 +31,16 @@ fn the_group_and_image_become_dimensions_although_ec2_throttles_at_first() {
     };
     let token = ([("x-aws-ec2-metadata-token-ttl-seconds", "21600")], "token");
     let document = json!({"accountId": "111122223333", "imageId": "ami-7", "instanceId": "i-7"});
+    let asked = Arc::new(AtomicBool::new(false));
+    let identity = move || async move {
+        (asked.swap(true, Ordering::Relaxed))
+            .then(|| document.to_string())
+            .ok_or(StatusCode::TOO_MANY_REQUESTS)
+    };
     let routes = Router::new()
         .route("/", post(describe))
         .route("/latest/api/token", put(token))
-        .route(
-            "/latest/dynamic/instance-identity/document",
-            get(document.to_string()),
-        );
+        .route("/latest/dynamic/instance-identity/document", get(identity));
     let server = Loopback::serve(routes);
     let site = Site::new();
     let port = free_port();
