@@ -3,7 +3,7 @@
 
 use std::pin::pin;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::{Stream, StreamExt};
 use joiner_k8s_client::{Change, Client, Collection, Store, in_time};
@@ -36,6 +36,8 @@ pub struct PodCache {
 struct CacheState {
     pods: Store<Arc<LocalPod>>,
     current: bool,
+    /// When the kubelet was asked for these pods. A watch has no such time.
+    asked: Option<Instant>,
 }
 
 impl PodCache {
@@ -81,6 +83,11 @@ impl PodCache {
     /// exist.
     pub fn is_current(&self) -> bool {
         lock(&self.state).current
+    }
+
+    /// Says whether the kubelet's last answer may lack a pod that had started by `time`.
+    pub fn predates(&self, time: Instant) -> bool {
+        lock(&self.state).asked.is_some_and(|asked| asked < time)
     }
 
     /// Asks for the kubelet to be polled without the usual wait.
@@ -148,6 +155,7 @@ impl PodCache {
             let request = http::Request::get("/pods")
                 .body(Vec::new())
                 .expect("the path is valid");
+            let asked = Some(Instant::now());
             match in_time(kubelet.request::<List>(request)).await {
                 Ok(List { items }) => {
                     let pods = items
@@ -158,6 +166,7 @@ impl PodCache {
                     *lock(&self.state) = CacheState {
                         pods,
                         current: true,
+                        asked,
                     };
                     status.resolve_problem(TOPIC);
                 }

@@ -86,7 +86,7 @@ impl ContainerDiscovery {
         }
     }
 
-    fn add(&mut self, file: &str, sources: &mut Sources, context: &SourceContext) {
+    fn add(&mut self, file: &str, is_new: bool, sources: &mut Sources, context: &SourceContext) {
         let ContainerInputs { host, settings, .. } = &*self.shared;
         let log = format!("{KEY_PREFIX}{file}");
         let name = LogFileName::parse(file);
@@ -107,6 +107,7 @@ impl ContainerDiscovery {
                 && (file.starts_with("aws-node") || file.starts_with("kube-proxy")),
             first_labels: OnceLock::new(),
             found: context.now,
+            is_new,
         });
         container.find_pod();
         let mut readers = self.readers(&container, &log);
@@ -256,7 +257,8 @@ impl Discovery for ContainerDiscovery {
             }
         };
         context.status.resolve_problem("containers");
-        if self.listed.replace((context.now, modified)).is_none() {
+        let is_first = self.listed.replace((context.now, modified)).is_none();
+        if is_first {
             for key in sources.checkpoints.keys() {
                 if let Some(file) = log_of_key(key).strip_prefix(KEY_PREFIX) {
                     let keys = self.stored.entry(file.to_owned()).or_default();
@@ -267,7 +269,7 @@ impl Discovery for ContainerDiscovery {
         }
         files
             .iter()
-            .for_each(|file| self.add(file, sources, context));
+            .for_each(|file| self.add(file, !is_first, sources, context));
     }
 }
 

@@ -1,6 +1,11 @@
-//! Routes that depend on a pod's labels and annotations, which a real API server holds.
+//! Routes that depend on a pod's labels and annotations, from a real API server or a
+//! stand-in for the kubelet.
 
-use joiner_testbed::ControlPlane;
+use std::sync::{Arc, Mutex};
+
+use axum::routing::get;
+use axum::{Json, Router};
+use joiner_testbed::{ControlPlane, Loopback};
 use serde_json::{Value, json};
 
 use super::{config, route};
@@ -95,4 +100,38 @@ fn labels_choose_routes_and_annotations_opt_out_or_name_a_parser() {
     assert_eq!(parsed.unwrap()["kubernetes"]["annotations"]["note"], long);
     let service = site.cloudwatch.service();
     assert_eq!(service.groups["/team/a"].retention_days, Some(7));
+}
+
+#[test]
+fn the_last_flush_ships_nothing_of_a_new_pod_that_has_opted_out() {
+    let site = Site::new();
+    let pod = |name: &str, excluded: &str| {
+        json!({
+            "metadata": {
+                "name": name,
+                "namespace": "default",
+                "uid": name,
+                "annotations": {"fluentbit.io/exclude": excluded},
+            },
+            "spec": {"containers": [{"name": "app", "image": "web:1"}]},
+            "status": {
+                "containerStatuses": [{"name": "app", "image": "web:1", "imageID": "web@sha256:ab"}],
+            },
+        })
+    };
+    let pods = Arc::new(Mutex::new(vec![pod("open", "false")]));
+    let listed = pods.clone();
+    let list = move || async move { Json(json!({"items": *listed.lock().unwrap()})) };
+    let kubelet = Loopback::serve(Router::new().route("/pods", get(list)));
+    let write = |name: &str| site.node.container_of("default", name, name).write(name);
+    write("open");
+    let routes = [route("r", json!({"exclude_annotation": true}))];
+    let config = site.node.config(&config(&routes));
+    let config = config.to_str().unwrap();
+    let mut agent = site.start(&["--config", config, "--kubelet-url", &kubelet.endpoint()]);
+    site.wait_for("open");
+    pods.lock().unwrap().push(pod("quiet", "true"));
+    write("quiet");
+    agent.terminate();
+    assert_eq!(site.logs(), ["open"]);
 }

@@ -38,6 +38,8 @@ pub(super) struct Container {
     /// at different positions, so a change would lose or repeat records.
     pub first_labels: OnceLock<Labels>,
     pub found: Instant,
+    /// It has appeared since the agent started, and so perhaps since the pods were last listed.
+    pub is_new: bool,
 }
 
 impl Container {
@@ -225,7 +227,9 @@ impl<const RAW: bool> RecordFormat for ContainerLog<RAW> {
         }
         // A label or an annotation may be there to keep logs private, so logs wait for as long as
         // the pod is unknown.
-        let undecided = self.pod.is_none() && self.depends_on_pod() && !pods.is_current();
+        let is_current =
+            || pods.is_current() && !(container.is_new && pods.predates(container.found));
+        let undecided = self.pod.is_none() && self.depends_on_pod() && !is_current();
         let waiting =
             undecided || !context.closing && context.now - container.found < POD_DETAILS_TIMEOUT;
         if waiting {
