@@ -71,6 +71,12 @@ impl LogSettings {
         )?;
         let mut logs = builder.logs;
         logs.routes = compile::routes(&file.joiner.logs, host, &mut logs.groups)?;
+        let LogGroups {
+            common, by_name, ..
+        } = &mut logs.groups;
+        for group in own_groups(file, host) {
+            by_name.entry(group).or_insert_with(|| common.clone());
+        }
         if let Some(containers) = &mut logs.containers {
             containers.routes = logs.routes.clone();
             containers
@@ -155,6 +161,27 @@ impl LogSettings {
     pub fn redacting(&self) -> LogRules {
         rules(&[], &self.redactions)
     }
+}
+
+/// Lists the groups that the agent writes to without a route. A route's template may fit their names
+/// too, and its retention would then delete their history.
+fn own_groups(file: &ConfigFile, host: &Host) -> impl Iterator<Item = String> {
+    let of_cluster = [
+        "application",
+        "dataplane",
+        "emf",
+        "host",
+        "otlp",
+        "performance",
+        "prometheus",
+        "statsd",
+    ];
+    let of_account = ["/aws/application-signals/data", "/aws/cwagent"];
+    let prometheus = file.logs.metrics_collected.prometheus.as_ref();
+    let stated = prometheus.and_then(|settings| non_empty(&settings.log_group_name));
+    (of_cluster.map(|name| host.group(name)).into_iter())
+        .chain(of_account.map(String::from))
+        .chain(stated.map(|name| host.expand(&name)))
 }
 
 fn rules(filters: &[FilterEntry], redactions: &[Redaction]) -> LogRules {

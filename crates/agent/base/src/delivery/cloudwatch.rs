@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::batch::{Batch, Destination};
 use super::collector::Failure;
-pub use super::groups::{GroupSettings, LogGroups};
+pub use super::groups::{GroupPattern, GroupSettings, LogGroups};
 use crate::aws::{self, Service};
 use crate::status::{AgentStatus, DropReason};
 use crate::sync::lock;

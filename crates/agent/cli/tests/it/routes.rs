@@ -1,6 +1,7 @@
 //! Log routes: which records they take, what they make of them, and where they send them.
 
 mod checks;
+mod groups;
 #[cfg(unix)]
 mod pods;
 mod positions;

@@ -11,7 +11,7 @@ use joiner_agent_base::config::routes::multiline::MultilineEntry;
 use joiner_agent_base::config::routes::step::{Condition, KubernetesStep, ParseStep, Step};
 use joiner_agent_base::config::routes::template::{NameTemplates, Part, Placeholder, Template};
 use joiner_agent_base::config::routes::{RouteEntry, Selector};
-use joiner_agent_base::delivery::cloudwatch::{GroupSettings, LogGroups};
+use joiner_agent_base::delivery::cloudwatch::{GroupPattern, GroupSettings, LogGroups};
 use joiner_agent_base::host::Host;
 use regex::Regex;
 
@@ -309,29 +309,15 @@ fn note_groups(entry: &RouteEntry, groups: &mut LogGroups) -> anyhow::Result<()>
         .and_then(|retention| retention.0);
     let common_days = groups.common.retention_days;
     for template in &entry.log_group_name.0 {
-        let spell = |text: fn(&str) -> String, placeholder: &str| -> String {
-            let part = |part: &Part| match part {
-                Part::Text(own) => text(own),
-                Part::Placeholder(_) => placeholder.to_owned(),
-            };
-            template.0.iter().map(part).collect()
-        };
-        let name = spell(str::to_owned, "_");
+        let name = spell(template, str::to_owned, |_| "_");
         check_group_name(&name).context("log_group_name")?;
-        if days.is_none() && initial_days.is_none() && class.is_none() {
-            continue;
-        }
-        let settings: &mut GroupSettings =
-            if template.0.iter().all(|part| matches!(part, Part::Text(_))) {
-                let settings = groups.by_name.entry(name.clone());
-                settings.or_insert_with(|| groups.common.clone())
-            } else {
-                let pattern = Regex::new(&format!("^{}$", spell(regex::escape, ".*")))?;
-                &mut groups
-                    .by_pattern
-                    .push_mut((pattern, groups.common.clone()))
-                    .1
-            };
+        // A route that states no settings is noted too, or its groups could get another's.
+        let settings = if template.0.iter().all(|part| matches!(part, Part::Text(_))) {
+            let settings = groups.by_name.entry(name.clone());
+            settings.or_insert_with(|| groups.common.clone())
+        } else {
+            settings_of_template(template, groups)?
+        };
         ensure!(
             days.is_none() || [common_days, days].contains(&settings.retention_days),
             "retention_in_days differs from an earlier entry's for {name}"
@@ -341,4 +327,42 @@ fn note_groups(entry: &RouteEntry, groups: &mut LogGroups) -> anyhow::Result<()>
         settings.class = class.clone().or(settings.class.take());
     }
     Ok(())
+}
+
+fn spell(
+    template: &Template,
+    text: fn(&str) -> String,
+    placeholder: fn(&Placeholder) -> &'static str,
+) -> String {
+    let part = |part: &Part| match part {
+        Part::Text(own) => text(own),
+        Part::Placeholder(own) => placeholder(own).to_owned(),
+    };
+    template.0.iter().map(part).collect()
+}
+
+/// Returns the settings of the groups that a template can name. Alike templates share them.
+fn settings_of_template<'a>(
+    template: &Template,
+    groups: &'a mut LogGroups,
+) -> anyhow::Result<&'a mut GroupSettings> {
+    let any_value = |placeholder: &Placeholder| match placeholder {
+        Placeholder::Annotation(_)
+        | Placeholder::FilePath
+        | Placeholder::Field(_)
+        | Placeholder::Variable(_) => ".*",
+        _ => "[^/]*",
+    };
+    let names = format!("^{}$", spell(template, regex::escape, any_value));
+    let patterns = &mut groups.by_pattern;
+    let earlier = patterns.iter().position(|it| it.names.as_str() == names);
+    let index = earlier.unwrap_or(patterns.len());
+    if earlier.is_none() {
+        patterns.push(GroupPattern {
+            names: Regex::new(&names)?,
+            fixed_bytes: spell(template, str::to_owned, |_| "").len(),
+            settings: groups.common.clone(),
+        });
+    }
+    Ok(&mut patterns[index].settings)
 }
