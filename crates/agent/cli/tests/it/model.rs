@@ -233,7 +233,9 @@ impl World {
         }
         agent.tick();
         self.orphans.iter_mut().for_each(|(_, ticks)| *ticks += 1);
-        self.orphans.retain(|(_, ticks)| *ticks < RESCUE_TICKS);
+        // Wine shows no sign that an open file has been deleted, so there nothing is rescued.
+        self.orphans
+            .retain(|(_, ticks)| cfg!(windows) || *ticks < RESCUE_TICKS);
         self.agent = Some(agent);
     }
 
