@@ -1,7 +1,8 @@
 //! `joiner migrate check`: says whether Joiner can take over from Karpenter. `joiner-preview` makes
 //! the checks, and this module prints them.
 
-use std::path::PathBuf;
+use std::io::Write;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use joiner_k8s_client::Collection;
@@ -98,6 +99,18 @@ fn read_values(paths: &[PathBuf]) -> Result<Option<Value>> {
     Ok(all)
 }
 
+/// Writes the file of `--values`. A new one that holds secrets can be read only by its owner.
+fn write_values(path: &Path, report: &MigrationReport) -> Result<()> {
+    let text = serde_saphyr::to_string(&report.whole_values)?;
+    let mut options = std::fs::File::options();
+    options.write(true).create(true).truncate(true);
+    #[cfg(unix)]
+    if report.whole_values != report.values {
+        std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+    }
+    Ok(options.open(path)?.write_all(text.as_bytes())?)
+}
+
 #[cfg(feature = "aws")]
 fn read_monitors(region: &str) -> Result<Monitors> {
     use joiner_aws_provider::monitors;
@@ -146,8 +159,7 @@ pub fn run(Command::Check(args): Command) -> Result<ExitStatus> {
     };
     let report = migrate::check(cluster, Timestamp::now());
     if let Some(path) = &args.values {
-        std::fs::write(path, serde_saphyr::to_string(&report.whole_values)?)
-            .with_context(|| format!("cannot write {}", path.display()))?;
+        write_values(path, &report).with_context(|| format!("cannot write {}", path.display()))?;
     }
     let values = serde_saphyr::to_string(&report.values)?;
     args.output.print(&report, || text(&report, &values))?;

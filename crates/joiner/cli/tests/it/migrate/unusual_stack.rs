@@ -76,3 +76,14 @@ remote_write: [{url: 'https://metrics.example/opensesame'}]
         "queues.shop.svc:9090"
     );
 }
+
+#[cfg(unix)]
+#[test]
+fn only_its_owner_can_read_a_file_of_values_with_a_password() {
+    use std::os::unix::fs::PermissionsExt;
+
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("values.yaml");
+    assert_eq!(check(shop(), &["--values", path.to_str().unwrap()]).code, 0);
+    assert_eq!(path.metadata().unwrap().permissions().mode() & 0o077, 0);
+}
