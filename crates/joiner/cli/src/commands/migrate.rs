@@ -83,7 +83,7 @@ fn read_values(paths: &[PathBuf]) -> Result<Option<Value>> {
     let mut all = None;
     for path in paths {
         let read = || {
-            let text = std::fs::read_to_string(path)?;
+            let text = joiner_agent_base::config::read_text(path)?;
             // A snippet could quote a password.
             let options = serde_saphyr::options! { with_snippet: false };
             let values: Value = serde_saphyr::from_str_with_options(&text, options)?;

@@ -251,7 +251,10 @@ impl<'a> OldAddresses<'a> {
         let mut clients = BTreeMap::<_, BTreeSet<_>>::new();
         for workload in objects.iter().filter(|it| is_top_workload(it)) {
             let name = describe(workload);
-            if is_joiners(workload) || self.programs.contains(&name) {
+            // A chart's test pod goes away with the program that it probes.
+            let is_test =
+                text(&workload["metadata"]["annotations"]["helm.sh/hook"]).starts_with("test");
+            if is_test || is_joiners(workload) || self.programs.contains(&name) {
                 continue;
             }
             let pod = pod_spec(workload);

@@ -70,6 +70,8 @@ pub(super) struct Comparison<'a> {
     pub new: &'a Telemetry,
     /// Joiner's agents already send metrics.
     pub is_switched: bool,
+    /// They already send logs.
+    pub ships_logs: bool,
 }
 
 fn by_insights(config: &ConfigFile, query: &MetricQuery) -> bool {
@@ -249,8 +251,7 @@ impl Comparison<'_> {
         };
         let will_have = |path: &[String]| may_write(self.new, group, path);
         if !has(&[]) {
-            let is_joiners = self.new.values.is_on("containerLogs") && will_have(&[]);
-            return fate(is_joiners && self.is_switched, true, "");
+            return fate(self.ships_logs && will_have(&[]), true, "");
         }
         if !will_have(&[]) {
             return Fate::Lost("the new configuration sends no logs to that group".to_owned());

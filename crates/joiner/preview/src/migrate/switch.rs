@@ -69,12 +69,14 @@ pub(super) fn check(objects: &[Value], input: SwitchInput) -> (Value, Vec<Migrat
         }
         Some(monitors) => {
             let old = Telemetry::of_share(&stack.carried.config, &stack.carried.values, cluster);
+            let is_on = |signal| installed.as_ref().is_some_and(|it| it.is_on(signal));
             let comparison = Comparison {
                 stack: &stack,
                 addresses: &addresses,
                 old: old.as_ref(),
                 new: &new,
-                is_switched: installed.is_some_and(|it| it.is_on("containerInsights")),
+                is_switched: is_on("containerInsights"),
+                ships_logs: is_on("containerLogs"),
             };
             findings.extend(comparison.findings(monitors));
         }

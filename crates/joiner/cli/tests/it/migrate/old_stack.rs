@@ -85,6 +85,8 @@ pub fn shop() -> Vec<Value> {
     });
     let daemon = workload("DaemonSet", "tracing", "xray", pod(daemon, &[]));
     let segments = json!([{"port": 2000, "targetPort": "segments", "protocol": "UDP"}]);
+    let mut probe = client("probe", variables(&[("URL", "segments.tracing:2020")]));
+    probe["metadata"]["annotations"] = json!({"helm.sh/hook": "test-success"});
     vec![
         config_map(NAMESPACE, "node", json!({"any-name.json": NODE_CONFIG})),
         config_map(NAMESPACE, "scraper", json!({"c.json": SCRAPER_CONFIG})),
@@ -105,6 +107,7 @@ pub fn shop() -> Vec<Value> {
             "mailer",
             json!([node_address("NODE"), {"name": "SINK", "value": "tcp://$(NODE):25888"}]),
         ),
+        probe,
         client("other", json!([node_address("DD_STATSD_HOST")])),
     ]
 }
