@@ -41,7 +41,12 @@ pub(super) fn convert(container: &Container, cluster: &Cluster) -> Carried {
         })
     };
     let Some(conversion) = conversion else {
-        return Carried::not_found(container);
+        let mut carried = Carried::not_found(container);
+        // With nothing mounted it can read no log of its node, so the switch loses none.
+        if items(&container.spec["volumeMounts"]).next().is_none() {
+            (carried.findings.iter_mut()).for_each(|finding| finding.severity = Warning);
+        }
+        return carried;
     };
     let mut findings = quote(container, &conversion.findings);
     if !conversion.config.is_null() {

@@ -88,10 +88,18 @@ fn a_blocker_quotes_its_line_without_secrets() {
     assert!(quoted[0].starts_with(&format!("{file}, line 6: `Header ")));
     let lua = format!("{file}, line 8: `Name lua`: the agent has no such filter");
     assert_eq!(quoted[1..], [lua]);
+}
 
-    let [alone, _] = fluent_bit("");
-    let report = check([alone], &["-ojson"]).json();
-    assert_eq!(messages(&report, "config-not-found").len(), 1);
+#[test]
+fn a_configuration_that_is_not_found_blocks_if_logs_are_mounted() {
+    let [reader, _] = fluent_bit("");
+    let mut idle = reader.clone();
+    idle["spec"]["template"]["spec"]["containers"][0]["volumeMounts"] = json!([]);
+    for (shipper, code) in [(reader, 1), (idle, 0)] {
+        let ran = check([shipper], &["-ojson"]);
+        assert_eq!(messages(&ran.json(), "config-not-found").len(), 1);
+        assert_eq!(ran.code, code, "{}", ran.stdout);
+    }
 }
 
 #[test]
