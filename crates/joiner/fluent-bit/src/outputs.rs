@@ -131,7 +131,7 @@ fn names(output: &Section, branch: &mut Branch) -> Result<(Vec<String>, Vec<Stri
 
 fn older_names(output: &Section, branch: &mut Branch) -> Result<(Vec<String>, Vec<String>)> {
     output.allow_only(&[
-        "default_log_group_name default_log_stream_name auto_create_stream credentials_endpoint",
+        "default_log_group_name default_log_stream_name auto_create_stream",
         SHARED_KEYS,
         MATCH,
     ])?;

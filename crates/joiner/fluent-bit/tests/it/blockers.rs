@@ -66,6 +66,7 @@ fn an_input_or_an_output_that_cannot_be_carried_blocks() {
         "log_group_name ${SECRET}",
         "auto_create_group On; log_retention_days 2",
         "Name cloudwatch; log_group_name $(uuid)",
+        "Name cloudwatch; credentials_endpoint /v2/other",
     ] {
         assert_blocks(&[INPUT, &format!("{OUTPUT}; {rest}")], 1);
     }
