@@ -137,6 +137,12 @@ fn a_quiet_container_is_served_while_loud_ones_are_behind_and_memory_stays_in_bu
             ..limits()
         },
     );
+    // First calls are small, so only the next ones reach the budget.
+    rig.tick();
+    assert!(rig.status.buffered_bytes.get() < 1 << 18);
+    for delivery in std::mem::take(&mut rig.in_flight) {
+        rig.answer(delivery, Ok(()));
+    }
     rig.tick();
     assert!(rig.in_flight.len() < 3 && rig.status.buffered_bytes.get() < 5 << 19);
     node.container("shop", "quiet").write("heard");

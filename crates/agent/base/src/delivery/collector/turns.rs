@@ -202,7 +202,9 @@ impl Collector {
             let is_retry = state.suspects.is_empty()
                 && !state.streams.is_empty()
                 && state.streams.iter().all(|it| self.backoffs.is_failing(it));
+            // A first call is sent twice if its stream has yet to be created.
             let is_small = is_retry
+                || lane == Lane::New
                 || self.buffered_bytes >= self.limits.buffer_bytes
                 || !self.calls.has_room_for_large();
             let limit = if is_small {
