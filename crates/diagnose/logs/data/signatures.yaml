@@ -36,6 +36,9 @@ noise: >-
   amazon-cloudwatch-agent | fluent-bit[ | sshd[ | audit[ | has been deprecated | non-fatal | nonfatal |
   failed to load cni during init | error installing egpu | module verification failed | joiner: cannot send boot logs
 
+# Lines in which a program lists its settings. Their names and values may read like any failure.
+settings: '] flag: --'
+
 # Files of a folder or an archive that hold other programs' errors, or no log at all.
 skipped: >-
   coredns | ebs-csi | efs-csi | fsx- | file-cache-csi | cni-metrics-helper | pod-identity-agent | nvidia-bug-report |

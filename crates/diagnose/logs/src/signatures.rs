@@ -65,6 +65,7 @@ pub struct SignatureSpec {
 struct SignatureFile {
     lists: HashMap<String, String>,
     noise: String,
+    settings: String,
     skipped: String,
     progress: Vec<SignatureSpec>,
     failures: Vec<SignatureSpec>,
@@ -94,6 +95,8 @@ pub struct SignatureTable {
     /// A signature is tried only on lines that have its first term.
     signatures_of_term: Vec<Vec<usize>>,
     noise: Term,
+    /// A line with this term shows progress at most.
+    settings: Term,
     skipped: Vec<String>,
 }
 
@@ -200,12 +203,14 @@ impl SignatureTable {
         let SignatureFile {
             lists,
             noise,
+            settings,
             skipped,
             progress,
             failures,
         } = serde_saphyr::from_str(yaml).map_err(|error| error.to_string())?;
         let mut terms = Terms::default();
         let noise = terms.add(&noise, &lists)?;
+        let settings = terms.add(&settings, &lists)?;
         let signatures = progress
             .into_iter()
             .chain(failures)
@@ -232,6 +237,7 @@ impl SignatureTable {
             terms_of_phrase,
             signatures_of_term,
             noise,
+            settings,
             skipped,
         })
     }
@@ -264,6 +270,9 @@ impl SignatureTable {
         let present = |term: &Term| seen[*term].0 == *now;
         if present(&self.noise) {
             return;
+        }
+        if present(&self.settings) {
+            candidates.retain(|number| self.signatures[*number].stage.is_none());
         }
         candidates.sort_unstable();
         for &number in candidates.iter() {
@@ -310,7 +319,8 @@ mod tests {
     fn a_mistake_in_the_table_is_named() {
         let error = |signature: &str| {
             let yaml = format!(
-                "{{lists: {{}}, noise: a, skipped: b, progress: [], failures: [{signature}]}}"
+                "{{lists: {{}}, noise: a, settings: c, skipped: b, progress: [], \
+                 failures: [{signature}]}}"
             );
             SignatureTable::compile(&yaml).err().unwrap_or_default()
         };

@@ -65,6 +65,17 @@ fn a_healthy_boot_has_no_cause() {
 }
 
 #[test]
+fn the_flags_that_a_kubelet_lists_are_no_failure() {
+    for flag in [
+        r#"--authorization-webhook-cache-unauthorized-ttl="30s""#,
+        r#"--node-labels="team=unauthorized""#,
+    ] {
+        let line = format!("kubelet| I flags.go:64] FLAG: {flag}");
+        assert_eq!(diagnose(&entries(0, [&*line])).causes, [], "{flag}");
+    }
+}
+
+#[test]
 fn no_single_log_of_a_healthy_boot_has_a_cause() {
     for family in FAMILIES {
         let boot = healthy(family);
